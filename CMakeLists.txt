@@ -1,0 +1,77 @@
+# Gets an engine, generates its mirror, builds the shim, and installs them beside the package.
+cmake_minimum_required(VERSION 3.21...3.31)
+project(llamapy LANGUAGES C CXX)
+
+include(vendor/engine.cmake)
+
+# Not find_package: the engine's CMake package asks for every SDK that it was built with.
+find_path(engine_include llama.h PATHS "${ENGINE_PREFIX}" PATH_SUFFIXES include include/llama
+          NO_DEFAULT_PATH NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
+if(NOT engine_include)
+  message(FATAL_ERROR "${ENGINE_PREFIX} is not a llama.cpp install prefix: it has no include/llama.h.")
+endif()
+foreach(name llama ggml ggml-base)
+  find_library(${name}_library ${name} PATHS "${ENGINE_PREFIX}"
+               PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}" "lib/${CMAKE_LIBRARY_ARCHITECTURE}/llama"
+               NO_DEFAULT_PATH NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
+  if(NOT ${name}_library OR ${name}_library MATCHES "\\.a$" AND NOT ${name}_library MATCHES "\\.dll\\.a$")
+    message(FATAL_ERROR "${ENGINE_PREFIX} has no shared ${name} library. Build it with BUILD_SHARED_LIBS=ON.")
+  endif()
+  list(APPEND engine_libraries "${${name}_library}")
+  get_filename_component(folder "${${name}_library}" DIRECTORY)
+  list(APPEND engine_folders "${folder}")
+endforeach()
+list(REMOVE_DUPLICATES engine_folders)
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Threads REQUIRED)
+set(mirror "${CMAKE_BINARY_DIR}/native.py")
+set(table "${CMAKE_BINARY_DIR}/mirror.inc")
+add_custom_command(
+  OUTPUT "${mirror}" "${table}"
+  COMMAND Python::Interpreter "${CMAKE_SOURCE_DIR}/scripts/generate_mirror.py"
+          "${engine_include}" "${ENGINE_PREFIX}/include" --python "${mirror}" --table "${table}"
+  DEPENDS scripts/generate_mirror.py native/llamapy.h "${engine_include}/llama.h"
+  VERBATIM)
+
+add_library(llamapy SHARED
+  native/batch.cpp native/guard.cpp native/layout.cpp native/log.cpp native/model.cpp
+  native/platform.cpp native/sampler.cpp native/worker.cpp "${table}")
+target_compile_features(llamapy PRIVATE cxx_std_17)
+target_include_directories(llamapy PRIVATE "${CMAKE_BINARY_DIR}")
+target_include_directories(llamapy SYSTEM PRIVATE "${engine_include}" "${ENGINE_PREFIX}/include")
+target_compile_definitions(llamapy PRIVATE LLAMA_SHARED GGML_SHARED)
+target_link_libraries(llamapy PRIVATE ${engine_libraries} Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(llamapy PROPERTIES PREFIX lib CXX_VISIBILITY_PRESET hidden)
+if(MSVC)
+  # The default, /EHsc, assumes that C functions never throw. The engine's do.
+  target_compile_options(llamapy PRIVATE /EHs /EHc- /bigobj /wd4996)
+else()
+  target_compile_options(llamapy PRIVATE -Wall -Wextra -Wno-deprecated-declarations)
+endif()
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # RPATH outranks LD_LIBRARY_PATH, where another llama.cpp may be; RUNPATH does not.
+  target_link_options(llamapy PRIVATE "LINKER:--disable-new-dtags")
+endif()
+
+# engine.txt tells llamapy/_library.py the route, the prefix, and the hash of a library that we do not own.
+if(ENGINE_ROUTE STREQUAL "source")
+  install(DIRECTORY "${ENGINE_PREFIX}/" DESTINATION llamapy/_lib/engine USE_SOURCE_PERMISSIONS
+          PATTERN cmake EXCLUDE PATTERN pkgconfig EXCLUDE PATTERN "*.py" EXCLUDE)
+  set(rpath "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/engine/lib")
+  file(WRITE "${CMAKE_BINARY_DIR}/engine.txt" "source\nengine\n\n")
+else()
+  set(rpath "${engine_folders}")
+  if(WIN32)
+    file(SHA256 "${ENGINE_PREFIX}/bin/llama.dll" hash)
+  else()
+    file(SHA256 "${llama_library}" hash)
+  endif()
+  file(WRITE "${CMAKE_BINARY_DIR}/engine.txt" "${ENGINE_ROUTE}\n${ENGINE_PREFIX}\n${hash}\n")
+endif()
+set_target_properties(llamapy PROPERTIES INSTALL_RPATH "${rpath}")
+
+install(TARGETS llamapy LIBRARY DESTINATION llamapy/_lib RUNTIME DESTINATION llamapy/_lib)
+install(FILES "${CMAKE_BINARY_DIR}/engine.txt" DESTINATION llamapy/_lib)
+# This engine's own mirror takes the place of the committed one, which is the pin's.
+install(FILES "${mirror}" DESTINATION llamapy)

@@ -1,0 +1,33 @@
+"""The exceptions that llamapy raises, besides `ValueError`, `TypeError` and `OSError`."""
+
+
+class Error(Exception):
+    """The base of llamapy's exceptions. Raised itself when the engine fails for another reason."""
+
+
+class ClosedError(Error):
+    """The object was closed, before or during the call."""
+
+
+class LoadError(Error):
+    """A model, an adapter or the engine cannot be fetched, converted or loaded."""
+
+
+class DeviceError(Error):
+    """The devices cannot do what was asked, or lack the memory for it."""
+
+
+class ContextFullError(Error):
+    """The input can never fit the context, or the context's queue is at its limit."""
+
+
+class TemplateError(Error):
+    """The chat template is missing, is broken, or cannot express these messages or tools."""
+
+
+class GrammarError(Error):
+    """A schema, regular expression or grammar cannot be enforced."""
+
+
+class StateError(Error):
+    """A saved sequence is damaged, or belongs to another model."""

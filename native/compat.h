@@ -1,0 +1,162 @@
+// Every difference between the supported engines, b9222 up to the pin.
+// mirror.inc defines HAS_<function> and HAS_<struct>_<field> for what the headers declare.
+#pragma once
+
+#include "internal.h"
+#include "mirror.inc"
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <type_traits>
+#include <vector>
+
+// Exported by every supported engine, but declared only in a header that it does not install.
+struct llama_memory_breakdown_data {
+    size_t model, context, compute;
+};
+LLAMA_API std::map<ggml_backend_buffer_type_t, llama_memory_breakdown_data>
+llama_get_memory_breakdown(const llama_context * context);
+
+namespace llamapy::compat {
+
+inline std::string version() {
+#ifdef HAS_llama_version
+    return std::string(llama_version()) + " (" + ggml_commit() + ", ggml " + ggml_version() + ")";
+#else
+    return std::string(ggml_commit()) + " (ggml " + ggml_version() + ")";
+#endif
+}
+
+inline void set_load_mode(llama_model_params & params, bool mmap, bool mlock) {
+#ifdef HAS_llama_model_params_load_mode
+    params.load_mode = mmap ? (mlock ? LLAMA_LOAD_MODE_MMAP_MLOCK : LLAMA_LOAD_MODE_MMAP)
+                            : (mlock ? LLAMA_LOAD_MODE_MLOCK : LLAMA_LOAD_MODE_NONE);
+#else
+    params.use_mmap = mmap;
+    params.use_mlock = mlock;
+#endif
+}
+
+inline void limit_outputs([[maybe_unused]] llama_context_params & params, [[maybe_unused]] uint32_t n) {
+#ifdef HAS_llama_context_params_n_outputs_max
+    params.n_outputs_max = n;
+#endif
+}
+
+// Tokens that the model's makers say must never be generated.
+inline std::vector<llama_token> suppressed_tokens([[maybe_unused]] const llama_vocab * vocab) {
+#ifdef HAS_llama_vocab_get_suppress_tokens
+    int32_t n = 0;
+    const llama_token * tokens = llama_vocab_get_suppress_tokens(vocab, &n);
+    return {tokens, tokens + n};
+#else
+    return {};
+#endif
+}
+
+// Later engines added a leading vocabulary size.
+template <typename... Args> llama_sampler * penalties(int32_t n_vocab, Args... args) {
+    if constexpr (std::is_invocable_v<decltype(llama_sampler_init_penalties), Args...>) {
+        return llama_sampler_init_penalties(args...);
+    } else {
+        return llama_sampler_init_penalties(n_vocab, args...);
+    }
+}
+
+// Later engines dropped the context size, which only capped the window.
+template <typename... Args> llama_sampler * dry(const llama_vocab * vocab, Args... args) {
+    if constexpr (std::is_invocable_v<decltype(llama_sampler_init_dry), const llama_vocab *, Args...>) {
+        return llama_sampler_init_dry(vocab, args...);
+    } else {
+        return llama_sampler_init_dry(vocab, INT32_MAX, args...);
+    }
+}
+
+#ifdef HAS_llama_process
+
+class Batch {
+public:
+    explicit Batch(llama_context * context) : context_(context), batch_(llama_batch_ext_init(context)) {}
+
+    void clear() { llama_batch_ext_clear(batch_.get()); }
+
+    // `embedding`, if set, stands in for the token.
+    void add(llama_seq_id seq, llama_pos pos, bool output, llama_token token, const float * embedding, size_t width) {
+        const int32_t index = embedding ? llama_batch_ext_add_embd(batch_.get(), seq, {embedding, 1, width})
+                                        : llama_batch_ext_add_token(batch_.get(), seq, token);
+        const llama_pos sections[4] = {pos, pos, pos, 0};  // models with M-RoPE may read four
+        if (index < 0 || !llama_batch_ext_set_pos(batch_.get(), index, sections) ||
+            !llama_batch_ext_set_output_logits(batch_.get(), index, output)) {
+            throw std::runtime_error("the batch refused a token, with status " + std::to_string(index));
+        }
+    }
+
+    int32_t evaluate(bool encode) {
+        return llama_process(context_, encode ? LLAMA_PROCESS_TYPE_ENCODE : LLAMA_PROCESS_TYPE_DECODE, batch_.get());
+    }
+
+private:
+    struct Free {
+        void operator()(llama_batch_ext * batch) const { llama_batch_ext_free(batch); }
+    };
+    llama_context * context_;
+    std::unique_ptr<llama_batch_ext, Free> batch_;
+};
+
+#else
+
+class Batch {
+public:
+    explicit Batch(llama_context * context) : context_(context) {}
+
+    void clear() {
+        tokens_.clear();
+        embeddings_.clear();
+        positions_.clear();
+        seqs_.clear();
+        outputs_.clear();
+    }
+
+    void add(llama_seq_id seq, llama_pos pos, bool output, llama_token token, const float * embedding, size_t width) {
+        if (embedding) {
+            embeddings_.insert(embeddings_.end(), embedding, embedding + width);
+        } else {
+            tokens_.push_back(token);
+        }
+        positions_.push_back(pos);
+        seqs_.push_back(seq);
+        outputs_.push_back(output);
+    }
+
+    int32_t evaluate(bool encode) {
+        std::vector<int32_t> one_each(seqs_.size(), 1);
+        std::vector<llama_seq_id *> seq_lists;
+        for (llama_seq_id & seq : seqs_) {
+            seq_lists.push_back(&seq);
+        }
+        const llama_batch batch = {
+            static_cast<int32_t>(seqs_.size()),
+            tokens_.empty() ? nullptr : tokens_.data(),
+            embeddings_.empty() ? nullptr : embeddings_.data(),
+            positions_.data(),
+            one_each.data(),
+            seq_lists.data(),
+            outputs_.data(),
+        };
+        return encode ? llama_encode(context_, batch) : llama_decode(context_, batch);
+    }
+
+private:
+    llama_context * context_;
+    std::vector<llama_token> tokens_;
+    std::vector<float> embeddings_;
+    std::vector<llama_pos> positions_;
+    std::vector<llama_seq_id> seqs_;
+    std::vector<int8_t> outputs_;
+};
+
+#endif
+
+}  // namespace llamapy::compat

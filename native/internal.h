@@ -1,0 +1,47 @@
+// Shared between the shim's files.
+#pragma once
+
+#include "llamapy.h"
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <utility>
+
+// The few entry points that llamapy/_library.py calls directly, to reach all the others.
+#ifdef _WIN32
+#define LLAMAPY_EXPORT extern "C" __declspec(dllexport)
+#else
+#define LLAMAPY_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace llamapy {
+
+// Gives a variable another value until the end of the scope.
+template <typename T> class Scoped {
+public:
+    Scoped(T & variable, T value) : variable_(variable), saved_(std::exchange(variable, std::move(value))) {}
+    ~Scoped() { variable_ = std::move(saved_); }
+    Scoped(const Scoped &) = delete;
+    Scoped & operator=(const Scoped &) = delete;
+
+private:
+    T & variable_;
+    T saved_;
+};
+
+// guard.cpp
+extern thread_local bool in_call;        // this thread is inside a call from Python
+extern thread_local bool asserts_throw;  // a failed engine assertion may unwind instead of aborting
+void never_wait_for_this_call(const std::function<void()> & call);
+
+// log.cpp
+extern thread_local std::function<void(const char *)> log_watcher;
+void collect_log();
+bool log_pending();
+
+// platform.cpp
+void * engine_symbol(const char * name);
+void run_on_stack(size_t size, const std::function<void()> & work);
+
+}  // namespace llamapy

@@ -1,0 +1,124 @@
+// What the shim adds to llama.cpp's C API. The mirror's generator reads this file, so each function
+// reaches Python typed and behind an exception guard. None of it is public.
+#pragma once
+
+#include "llama.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---- Models
+
+const char * llamapy_engine_version(void);
+
+void llamapy_set_load_mode(struct llama_model_params * params, bool mmap, bool mlock);
+
+// Lets engines that can do so reserve logits for only this many rows of a batch.
+void llamapy_limit_outputs(struct llama_context_params * params, uint32_t n_outputs);
+
+// Writes the ids of the tokens that have any of these attributes, or that end a generation if
+// `attributes` is 0. `out` has room for the whole vocabulary. Returns their number.
+int32_t llamapy_find_tokens(const struct llama_vocab * vocab, int32_t attributes, llama_token * out);
+
+// llama_tokenize, on a stack of `stack_size` bytes unless that is 0.
+int32_t llamapy_tokenize(const struct llama_vocab * vocab, const char * text, int32_t length, llama_token * out,
+                         int32_t capacity, bool add_special, bool parse_special, size_t stack_size);
+
+// llama_model_quantize, with a progress callback that can cancel it.
+uint32_t llamapy_quantize(const char * source, const char * target,
+                          const llama_model_quantize_params * params, llama_progress_callback progress);
+
+struct llamapy_memory {
+    ggml_backend_buffer_type_t buffer_type;
+    size_t weights;
+    size_t cache;
+    size_t compute;
+};
+
+// What a context and its model allocate, or would without no_alloc. Returns the rows written.
+int32_t llamapy_measure(const struct llama_context * context, struct llamapy_memory * out, int32_t capacity);
+
+// ---- Sampling
+
+struct llamapy_sampling {
+    uint32_t seed;
+    float temperature;
+    int32_t top_k;
+    float top_p;
+    float min_p;
+    float typical_p;
+    float top_n_sigma;
+    float xtc_probability;
+    float xtc_threshold;
+    float dynatemp_range;
+    float dynatemp_exponent;
+    int32_t repeat_last_n;
+    float repeat_penalty;
+    float frequency_penalty;
+    float presence_penalty;
+    float dry_multiplier;
+    float dry_base;
+    int32_t dry_allowed_length;
+    int32_t dry_penalty_last_n;
+    int32_t mirostat;
+    float mirostat_tau;
+    float mirostat_eta;
+    float adaptive_target;
+    float adaptive_decay;
+    bool infill;
+    const llama_logit_bias * biases;
+    size_t n_biases;
+    const char ** breakers;
+    size_t n_breakers;
+};
+
+struct llamapy_sampler;
+
+struct llamapy_sampler * llamapy_sampler_new(const struct llama_vocab * vocab, const struct llamapy_sampling * options);
+void llamapy_sampler_free(struct llamapy_sampler * sampler);
+
+// Shows the penalties tokens that were not sampled: a prompt, or what a constraint forced.
+void llamapy_sampler_accept(struct llamapy_sampler * sampler, const llama_token * tokens, int32_t n_tokens);
+
+// Chooses and accepts a token. `mask` is NULL, or has a bit set for each token allowed.
+// Returns LLAMA_TOKEN_NULL if a logit is NaN or no allowed one is finite.
+llama_token llamapy_sample(struct llamapy_sampler * sampler, const float * logits, const uint32_t * mask);
+
+// ---- Batches
+
+// Consecutive tokens of one sequence.
+struct llamapy_run {
+    llama_seq_id seq;
+    llama_pos pos;
+    int32_t n_tokens;
+    int32_t n_outputs;                 // how many of the last tokens get logits
+    struct llamapy_sampler * sampler;  // if set, `token` is sampled from the last token's logits
+    const uint32_t * mask;
+    llama_token token;
+};
+
+struct llamapy_batch;
+
+// Makes the batch, and points the context's abort callback at its cancel flag.
+struct llamapy_batch * llamapy_batch_new(struct llama_context * context);
+void llamapy_batch_free(struct llamapy_batch * batch);
+
+// Sets or clears the cancel flag. Any thread may call this during llamapy_batch_run.
+void llamapy_batch_cancel(struct llamapy_batch * batch, bool cancel);
+
+// Evaluates `tokens`, or rows of `embeddings` if that is set, and samples. One call does both so
+// that a step takes the interpreter's lock once. Returns llama_decode's status.
+int32_t llamapy_batch_run(struct llamapy_batch * batch, struct llamapy_run * runs, int32_t n_runs,
+                          const llama_token * tokens, const float * embeddings);
+
+// ---- Workers. These need an engine with the RPC backend, and throw without one.
+
+ggml_backend_reg_t llamapy_worker_connect(const char * endpoint);
+
+// Returns only if it cannot listen.
+void llamapy_worker_serve(const char * endpoint, size_t n_threads, ggml_backend_dev_t * devices, size_t n_devices);
+
+#ifdef __cplusplus
+}
+#endif

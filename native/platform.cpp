@@ -1,0 +1,113 @@
+// What differs between operating systems: finding loaded libraries, and threads with a chosen stack.
+#include "internal.h"
+
+#include <exception>
+#include <stdexcept>
+
+#ifdef _WIN32
+#define NOMINMAX
+#include <process.h>
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#include <pthread.h>
+#endif
+
+namespace {
+
+struct Job {
+    const std::function<void()> & work;
+    std::exception_ptr error;
+
+    void run() noexcept {
+        llamapy::asserts_throw = true;
+        try {
+            work();
+        } catch (...) {
+            error = std::current_exception();
+        }
+    }
+};
+
+#ifdef _WIN32
+
+std::string engine_path() {
+    wchar_t wide[32768];
+    const int length = GetModuleFileNameW(GetModuleHandleW(L"llama.dll"), wide, 32768);
+    std::string path(3 * length, '\0');
+    path.resize(WideCharToMultiByte(CP_UTF8, 0, wide, length, path.data(), 3 * length, nullptr, nullptr));
+    return path;
+}
+
+void * find_symbol(const char * name) {
+    for (const wchar_t * library : {L"llama.dll", L"ggml.dll", L"ggml-base.dll"}) {
+        if (const FARPROC address = GetProcAddress(GetModuleHandleW(library), name)) {
+            return reinterpret_cast<void *>(address);
+        }
+    }
+    return nullptr;
+}
+
+bool run_thread(size_t stack_size, Job * job) {
+    struct Entry {
+        static unsigned __stdcall run(void * job) { return static_cast<Job *>(job)->run(), 0; }
+    };
+    const auto thread = reinterpret_cast<HANDLE>(_beginthreadex(
+        nullptr, static_cast<unsigned>(stack_size), Entry::run, job, STACK_SIZE_PARAM_IS_A_RESERVATION, nullptr));
+    if (thread) {
+        WaitForSingleObject(thread, INFINITE);
+        CloseHandle(thread);
+    }
+    return thread != nullptr;
+}
+
+#else
+
+std::string engine_path() {
+    Dl_info info{};
+    return dladdr(reinterpret_cast<void *>(&llama_backend_init), &info) ? info.dli_fname : "";
+}
+
+void * find_symbol(const char * name) {
+    // A search from libllama covers the ggml libraries that it depends on.
+    static void * const engine = dlopen(engine_path().c_str(), RTLD_NOW | RTLD_NOLOAD);
+    return engine ? dlsym(engine, name) : nullptr;
+}
+
+bool run_thread(size_t stack_size, Job * job) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_t thread;
+    const auto entry = [](void * job) -> void * { return static_cast<Job *>(job)->run(), nullptr; };
+    const bool started = pthread_attr_setstacksize(&attributes, stack_size) == 0 &&
+                         pthread_create(&thread, &attributes, entry, job) == 0;
+    pthread_attr_destroy(&attributes);
+    if (started) {
+        pthread_join(thread, nullptr);
+    }
+    return started;
+}
+
+#endif
+
+}  // namespace
+
+void * llamapy::engine_symbol(const char * name) {
+    return find_symbol(name);
+}
+
+void llamapy::run_on_stack(size_t size, const std::function<void()> & work) {
+    Job job{work, nullptr};
+    if (!run_thread(size, &job)) {
+        throw std::runtime_error("cannot start a thread with a stack of " + std::to_string(size >> 20) + " MiB");
+    }
+    if (job.error) {
+        std::rethrow_exception(job.error);
+    }
+}
+
+// The libllama that the shim's calls really reach.
+LLAMAPY_EXPORT const char * llamapy_engine_path() {
+    static const std::string path = engine_path();
+    return path.c_str();
+}
