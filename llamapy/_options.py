@@ -1,0 +1,131 @@
+"""Options declared once, as annotated `TypedDict` fields, for type checkers, validation, flags and docs."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import numbers
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar, cast
+
+import numpy as np
+
+_T = TypeVar("_T", bound=Mapping[str, Any])
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+INT32_MAX = 2**31 - 1
+
+_NOUNS = {bool: "True or False", int: "an integer", float: "a number", str: "a string", type(None): "None"}
+
+
+@dataclass(frozen=True)
+class Option:
+    """The default, meaning and range of an option. `kinds` comes from the field's annotation."""
+
+    default: Any
+    help: str
+    low: float = 0
+    high: float = INT32_MAX
+    kinds: tuple[Any, ...] = ()
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        literals = (kind for kind in self.kinds if typing.get_origin(kind) is Literal)
+        return tuple(choice for kind in literals for choice in typing.get_args(kind))
+
+    def check(self, name: str, value: object) -> Any:
+        """Return `value` as a plain Python value. What a container holds is for its user to check."""
+        if isinstance(value, bool | np.bool_):
+            if bool in self.kinds:
+                return bool(value)
+        elif isinstance(value, numbers.Real):
+            if float in self.kinds:
+                return number(name, value, self.low, self.high)
+            if int in self.kinds:
+                return integer(name, value, self.low, self.high)
+        elif isinstance(value, str):
+            if str in self.kinds or value in self.choices:
+                return text(name, value)
+            if self.choices:
+                raise ValueError(f"{name} must be {self._expected()}, not {value!r}")
+        else:
+            classes = (typing.get_origin(kind) or kind for kind in self.kinds)
+            if any(isinstance(kind, type) and isinstance(value, kind) for kind in classes):
+                return value
+        raise TypeError(f"{name} must be {self._expected()}, not {type(value).__name__}")
+
+    def _expected(self) -> str:
+        kinds = [typing.get_origin(kind) or kind for kind in self.kinds]
+        nouns = [_NOUNS.get(kind) or f"a {kind.__name__}" for kind in kinds if kind is not Literal]
+        return " or ".join([*map(repr, self.choices), *nouns])
+
+
+def integer(name: str, value: object, low: float = 0, high: float = INT32_MAX) -> int:
+    """Check an integer before ctypes can silently wrap it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number(name, value, low, high)
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= cast("float", value) <= high:  # NaN fails too
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return float(value)
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: it has a lone surrogate at {error.start}") from None
+    return str.__str__(value)
+
+
+def texts(name: str, values: str | Iterable[str]) -> list[str]:
+    """One string or several, as a list."""
+    return [text(name, value) for value in ([values] if isinstance(values, str) else values)]
+
+
+@functools.cache
+def declared(options: type) -> dict[str, Option]:
+    found = {}
+    for name, hint in typing.get_type_hints(options, include_extras=True).items():
+        kind, option = typing.get_args(hint)
+        union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+        found[name] = replace(option, kinds=typing.get_args(kind) if union else (kind,))
+    return found
+
+
+def resolve(options: type[_T], given: Mapping[str, Any]) -> _T:
+    """Check `given` and fill in the defaults. Raises `TypeError` and `ValueError`."""
+    known = declared(options)
+    resolved = {name: option.default for name, option in known.items()}
+    for name, value in given.items():
+        if name not in known:
+            guesses = difflib.get_close_matches(name, known, n=1)
+            raise TypeError(f"unknown option {name!r}" + "".join(f"; did you mean {g!r}?" for g in guesses))
+        resolved[name] = known[name].check(name, value)
+    return cast("_T", resolved)
+
+
+def takes(options: type) -> Callable[[_F], _F]:
+    """Spell out a function's `**options` in its signature, for `help()` and interactive completion."""
+
+    def decorate(function: _F) -> _F:
+        signature = inspect.signature(function)
+        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for name, option in declared(options).items():
+            named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default))
+        cast("Any", function).__signature__ = signature.replace(parameters=named)
+        return function
+
+    return decorate

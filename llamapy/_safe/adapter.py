@@ -1,0 +1,42 @@
+"""A LoRA adapter's weights."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+
+from .. import native
+from .._errors import Error, LoadError
+from . import log, process
+from .gguf_file import GgufFile
+from .handle import NO_LOCK, Handle, required
+from .model import ModelHandle
+
+# Loading and freeing an adapter both edit a list in its model.
+_lock = threading.RLock()
+
+
+class AdapterHandle(Handle[native.llama_adapter_lora]):
+    """Raises `FileNotFoundError` and `LoadError`."""
+
+    what = "adapter"
+
+    def __init__(self, model: ModelHandle, path: Path) -> None:
+        if model.options["vocab_only"]:
+            raise Error("this model was loaded with vocab_only=True, so it has no weights to adapt")
+        if model.layout.gpus:
+            process.claim_compute()
+        self.fingerprint = GgufFile(path).fingerprint()
+        lock = _lock if model.lock is NO_LOCK else model.lock
+        with log.explained(LoadError, f"cannot load the adapter {path}"), process.setup_lock, lock:
+            keep = [model.pointer]  # freeing a model frees its adapters
+            try:
+                pointer = required(native.llama_adapter_lora_init(keep[0], os.fsencode(path)))
+                super().__init__(pointer, native.llama_adapter_lora_free, keep, lock)
+                del pointer
+            finally:
+                keep.clear()
+        if native.llama_adapter_get_alora_n_invocation_tokens(self.pointer):
+            self.close()
+            raise LoadError(f"cannot load the adapter {path}: activated LoRA (aLoRA) is not supported")

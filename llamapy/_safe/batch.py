@@ -1,0 +1,75 @@
+"""Evaluates runs of tokens on a context, within the limits past which the engine aborts."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import native
+from .._errors import ClosedError, Error
+from . import log
+from .context import ContextHandle
+from .handle import Handle
+from .sampler import SamplerHandle, mask_pointer
+
+_ABORTED = 2  # llama_decode's status
+
+
+class Run(NamedTuple):
+    """Checked tokens for one sequence, from position `pos`. The last `n_outputs` of them get logits."""
+
+    seq: int
+    pos: int
+    tokens: Sequence[int]
+    n_outputs: int = 0
+    sampler: SamplerHandle | None = None
+    mask: bytes | None = None
+
+
+class BatchHandle(Handle[native.llamapy_batch]):
+    what = "context"
+
+    def __init__(self, context: ContextHandle) -> None:
+        super().__init__(native.llamapy_batch_new(context.pointer), native.llamapy_batch_free, [context.pointer])
+        self._context = context
+        self._runs = (native.llamapy_run * context.n_seq_max)()
+        self._rows = list(self._runs)
+        self._tokens = (ctypes.c_int32 * context.n_batch)()
+
+    def cancel(self) -> None:
+        """From any thread: abort the evaluation under way, or else the next. Only the CPU notices."""
+        with suppress(ClosedError):
+            native.llamapy_batch_cancel(self.pointer, True)
+
+    def run(self, runs: Sequence[Run], embeddings: NDArray[np.float32] | None = None) -> list[int] | None:
+        """Return each run's sampled token, or None if cancelled. Raises `Error`.
+
+        After either, the cache may hold any part of the runs.
+        """
+        context, held, end = self._context, [], 0
+        if len(runs) > len(self._rows) or sum(len(run.tokens) for run in runs) > context.n_batch:
+            raise Error("the batch is larger than its context allows")
+        for row, (seq, pos, tokens, n_outputs, sampler, mask) in zip(self._rows, runs, strict=False):
+            start, end = end, end + len(tokens)
+            if pos + len(tokens) > context.max_length:
+                raise Error("the sequence is longer than its context allows")
+            self._tokens[start:end] = tokens
+            held.append(sampler and sampler.pointer)  # a struct's field does not keep it alive
+            row.seq, row.pos, row.n_tokens, row.n_outputs = context.check_seq(seq), pos, end - start, n_outputs
+            row.sampler, row.mask = held[-1], mask_pointer(mask)  # type: ignore[assignment]
+
+        inputs = None if embeddings is None else embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        with log.explained(Error, "llama.cpp could not evaluate the batch"), context.lock:
+            status = native.llamapy_batch_run(self.pointer, self._runs, len(runs), self._tokens, inputs)
+            held.clear()
+            if status == _ABORTED:
+                native.llamapy_batch_cancel(self.pointer, False)
+                return None
+            if status:
+                raise Error(f"status {status}")
+        return [row.token for row in self._rows[: len(runs)]]

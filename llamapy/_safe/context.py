@@ -1,0 +1,178 @@
+"""A native context: its cache, its outputs and its adapters. One thread at a time may use it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import native
+from .._errors import Error
+from .._options import integer
+from . import log, process
+from .adapter import AdapterHandle
+from .handle import Handle, borrow, required
+from .model import ModelHandle
+
+if TYPE_CHECKING:
+    from .._library import Pointer
+
+_MAX_BUFFER_TYPES = 64
+_FLASH_ATTENTION_OFF = r"Flash Attention (was auto|not supported), set to disabled|flash_attn.* forcing off"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device: the model's weights, and a context's cache and working buffers."""
+
+    weights: int = 0
+    cache: int = 0
+    compute: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.compute
+
+
+class ContextHandle(Handle[native.llama_context]):
+    """Raises `DeviceError` if memory runs out, and `Error` if the engine refuses for another reason."""
+
+    what = "context"
+
+    def __init__(self, model: ModelHandle, params: native.llama_context_params) -> None:
+        process.claim_compute()
+        self._adapters: list[object] = []
+        model = model.share()  # the caller's may be closed at any moment
+        try:
+            self._create(model, params)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            model.close()
+
+    def _create(self, model: ModelHandle, params: native.llama_context_params) -> None:
+        with log.explained(Error, "cannot create the context") as lines, process.setup_lock, model.lock:
+            super().__init__(
+                required(native.llama_init_from_model(model.pointer, params)),
+                native.llama_free,
+                keep=[model.pointer, params, self._adapters],
+                lock=model.lock,
+            )
+
+        asked = params.flash_attn_type
+        refused = log.matches(lines, _FLASH_ATTENTION_OFF)
+        if refused and asked == native.LLAMA_FLASH_ATTN_TYPE_ENABLED:
+            raise Error(f"flash_attn=True cannot be honoured: {refused[0][0]}")
+        self.flash_attn = asked != native.LLAMA_FLASH_ATTN_TYPE_DISABLED and not refused
+
+        # The engine rounds the cache up, but the limit stays what was asked for.
+        self.n_ctx = min(params.n_ctx, native.llama_n_ctx(self.pointer))
+        self.n_batch = native.llama_n_batch(self.pointer)
+        self.n_ubatch = native.llama_n_ubatch(self.pointer)
+        self.n_seq_max = native.llama_n_seq_max(self.pointer)
+        self.n_threads = params.n_threads
+        self.n_vocab = native.llama_vocab_n_tokens(native.llama_model_get_vocab(model.pointer))
+        # A table of learned positions ends, and reading past it aborts.
+        positions = model.file.tensors.get("position_embd.weight")
+        self.max_length = min(self.n_ctx, positions.shape[0]) if positions else self.n_ctx
+        self.on_gpu = bool(model.layout.gpus)
+        self.rewinds = not (model.is_recurrent or model.is_hybrid)
+        self._window = model.n_swa
+        self._cache = native.llama_get_memory(self.pointer)
+        self.has_cache = bool(self._cache)
+        self.memory = self._measure(model)
+
+    def _measure(self, model: ModelHandle) -> dict[str, Memory]:
+        rows = (native.llamapy_memory * _MAX_BUFFER_TYPES)()
+        found: dict[str, Memory] = {}
+        with self.lock:
+            count = native.llamapy_measure(self.pointer, rows, len(rows))
+        for row in rows[:count]:
+            device = model.device_of((native.ggml_backend_buft_name(row.buffer_type) or b"").decode())
+            old = found.get(device, Memory())
+            found[device] = Memory(old.weights + row.weights, old.cache + row.cache, old.compute + row.compute)
+        return dict(sorted(found.items()))
+
+    @property
+    def _memory(self) -> Pointer[native.llama_memory_i]:
+        return borrow(self._cache, self.pointer)
+
+    def check_seq(self, seq: int) -> int:
+        """The engine aborts on a sequence id out of range."""
+        return seq if 0 <= seq < self.n_seq_max else integer("a sequence id", seq, 0, self.n_seq_max - 1)
+
+    def set_threads(self, count: int) -> None:
+        if count != self.n_threads:
+            native.llama_set_n_threads(self.pointer, count, count)
+            self.n_threads = count
+
+    def set_adapters(self, scales: Mapping[AdapterHandle, float]) -> None:
+        held = [adapter.pointer for adapter in scales]
+        pointers = (ctypes.POINTER(native.llama_adapter_lora) * len(held))(*held)
+        values = (ctypes.c_float * len(held))(*scales.values())
+        with log.explained(Error, "cannot set the adapters"):
+            if native.llama_set_adapters_lora(self.pointer, pointers, len(held), values):
+                raise Error
+        self._adapters[:] = held
+
+    def logits(self, index: int) -> NDArray[np.float32]:
+        """A copy of the logits of the last batch's token `index`."""
+        return self._copy(native.llama_get_logits_ith, index, self.n_vocab)
+
+    def pooled(self, seq: int, size: int) -> NDArray[np.float32]:
+        return self._copy(native.llama_get_embeddings_seq, self.check_seq(seq), size)
+
+    def _copy(self, read: Callable[..., Pointer[ctypes.c_float]], index: int, size: int) -> NDArray[np.float32]:
+        out, held = np.empty(size, np.float32), self.pointer
+        with self.lock:
+            row = read(held, index)
+        if not row:
+            raise Error("llama.cpp produced no output for this input")
+        ctypes.memmove(out.ctypes.data, row, out.nbytes)
+        return out
+
+    def clear(self, seqs: Iterable[int]) -> None:
+        for seq in seqs if self.has_cache else ():
+            native.llama_memory_seq_rm(self._memory, self.check_seq(seq), -1, -1)
+
+    def trim(self, seq: int, length: int) -> bool:
+        """Keep the first `length` tokens, and say whether the memory could."""
+        return native.llama_memory_seq_rm(self._memory, self.check_seq(seq), length, -1)
+
+    def copy(self, source: int, target: int) -> None:
+        """Let the empty sequence `target` share all of `source`'s cells."""
+        native.llama_memory_seq_cp(self._memory, self.check_seq(source), self.check_seq(target), -1, -1)
+
+    def can_resume(self, seq: int, length: int) -> bool:
+        """Whether a token at position `length` would find all that it attends to."""
+        if not self._window or not self.rewinds:
+            return True
+        oldest = native.llama_memory_seq_pos_min(self._memory, self.check_seq(seq))
+        return 0 <= oldest <= max(0, length - self._window)
+
+    def export_state(self, seq: int) -> bytearray:
+        with log.explained(Error, "cannot read the cache"), self.lock:
+            state = bytearray(native.llama_state_seq_get_size(self.pointer, self.check_seq(seq)))
+            buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
+            if native.llama_state_seq_get_data(self.pointer, buffer, len(state), seq) != len(state):
+                raise Error
+        return state
+
+    def import_state(self, seq: int, state: memoryview, length: int) -> bool:
+        """Fill the empty sequence `seq` with `length` tokens' state, or leave it empty and say so."""
+        data = np.frombuffer(state, np.uint8).ctypes
+        try:
+            with self.lock:
+                start = data.data_as(ctypes.POINTER(ctypes.c_uint8))
+                read = native.llama_state_seq_set_data(self.pointer, start, len(state), self.check_seq(seq))
+        except Error:
+            read = 0
+        if read == len(state) and native.llama_memory_seq_pos_max(self._memory, seq) == length - 1:
+            return True
+        self.clear([seq])
+        return False

@@ -1,0 +1,121 @@
+"""A context's options, and the checks that turn them into parameters which the engine survives."""
+
+from typing import Annotated, Literal
+
+from typing_extensions import TypedDict
+
+from .. import _host, native
+from .._errors import Error
+from .._options import Option
+from .model import ModelHandle, constant
+
+CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"]
+Pooling = Literal["mean", "cls", "last", "rank"]
+
+DEFAULT_N_CTX = 4096
+MAX_N_CTX = 2**24
+SCORED_ROWS = 64  # rows of logits that a step may ask for, which bounds the memory of `score`
+_DEFAULT_N_SEQ = 8
+
+
+class ComputeOptions(TypedDict, total=False):
+    n_threads: Annotated[
+        int | None, Option(None, "CPU threads. By default, busy contexts share the cores.", 1, 512)
+    ]
+    flash_attn: Annotated[
+        bool | Literal["on", "off", "auto"], Option("auto", "Flash attention; auto is on where supported.")
+    ]
+
+
+class CacheOptions(ComputeOptions, total=False):
+    n_ctx: Annotated[
+        int | None,
+        Option(None, "Tokens held, over all sequences. By default the model's, up to 4096.", 1, MAX_N_CTX),
+    ]
+    n_seq_max: Annotated[int | None, Option(None, "Requests that run at once. By default 8.", 1, 256)]
+    n_batch: Annotated[int, Option(2048, "The most tokens in one call to the engine.", 1, 2**16)]
+    n_ubatch: Annotated[int, Option(512, "The most tokens that the engine computes at once.", 1, 2**16)]
+    type_k: Annotated[CacheType, Option("f16", "How the cache stores keys.")]
+    type_v: Annotated[CacheType, Option("f16", "How it stores values. Quantized types need flash attention.")]
+    offload_kqv: Annotated[bool, Option(True, "Keep each layer's cache on its GPU.")]
+    rope_scaling_type: Annotated[
+        Literal["none", "linear", "yarn"] | None, Option(None, "How RoPE stretches positions.")
+    ]
+    rope_freq_base: Annotated[float | None, Option(None, "RoPE's base frequency.", 1, 1e12)]
+    rope_freq_scale: Annotated[float | None, Option(None, "RoPE's frequency scale.", 1e-6, 1000)]
+    yarn_ext_factor: Annotated[float | None, Option(None, "YaRN's extrapolation mix.", 0, 1000)]
+    yarn_attn_factor: Annotated[float | None, Option(None, "YaRN's magnitude scale.", 0.001, 1000)]
+    yarn_beta_fast: Annotated[float | None, Option(None, "YaRN's low correction dimension.", 0.001, 1e6)]
+    yarn_beta_slow: Annotated[float | None, Option(None, "YaRN's high correction dimension.", 0.001, 1e6)]
+    yarn_orig_ctx: Annotated[int | None, Option(None, "The context length before YaRN.", 1)]
+
+
+ROPE_OPTIONS = tuple(name for name in CacheOptions.__annotations__ if name.startswith(("rope_", "yarn_")))
+
+
+def _common(model: ModelHandle, options: ComputeOptions) -> native.llama_context_params:
+    model.check_open()
+    if model.options["vocab_only"]:
+        raise Error("this model was loaded with vocab_only=True, so it has no weights to run")
+    if model.has_encoder and model.has_decoder:
+        raise Error(f"encoder-decoder models such as {model.architecture} are not supported")
+    params = native.llama_context_default_params()
+    params.n_threads = params.n_threads_batch = options["n_threads"] or _host.cores()
+    params.flash_attn_type = {
+        "auto": native.LLAMA_FLASH_ATTN_TYPE_AUTO,
+        **dict.fromkeys(("on", True), native.LLAMA_FLASH_ATTN_TYPE_ENABLED),
+        **dict.fromkeys(("off", False), native.LLAMA_FLASH_ATTN_TYPE_DISABLED),
+    }[options["flash_attn"]]
+    # One pool of cells, so that sequences share n_ctx and their common prefixes.
+    params.kv_unified = params.no_perf = True
+    return params
+
+
+def generates(model: ModelHandle) -> bool:
+    return model.is_causal and model.has_decoder and not model.has_encoder and not model.is_diffusion
+
+
+def for_generation(model: ModelHandle, options: CacheOptions) -> native.llama_context_params:
+    """Raises `ValueError` for options that conflict, and `Error` for a model that cannot generate."""
+    params = _common(model, options)
+    if not generates(model):
+        raise Error(f"this {model.architecture} model does not generate text token by token; try embedder()")
+    params.pooling_type = native.LLAMA_POOLING_TYPE_NONE
+    params.n_ctx = options["n_ctx"] or min(model.n_ctx_train or DEFAULT_N_CTX, DEFAULT_N_CTX)
+    params.n_batch = min(options["n_batch"], params.n_ctx)
+    params.n_ubatch = min(options["n_ubatch"], params.n_batch)
+    params.n_seq_max = options["n_seq_max"] or min(_DEFAULT_N_SEQ, params.n_ubatch)
+    if params.n_seq_max > params.n_ubatch:
+        raise ValueError(
+            f"n_seq_max={params.n_seq_max} needs n_ctx, n_batch and n_ubatch to be at least as large, "
+            f"but the smallest is {params.n_ubatch}"
+        )
+    native.llamapy_limit_outputs(params, min(params.n_batch, params.n_seq_max + SCORED_ROWS))
+
+    params.type_k = constant("GGML_TYPE_", options["type_k"])
+    params.type_v = constant("GGML_TYPE_", options["type_v"])
+    params.offload_kqv = options["offload_kqv"]
+    for name in ROPE_OPTIONS:
+        if (value := dict(options)[name]) is not None:
+            if model.rope_type == "none":
+                raise ValueError(f"{name} cannot be honoured: this model does not use RoPE")
+            setattr(params, name, constant("LLAMA_ROPE_SCALING_TYPE_", value) if isinstance(value, str) else value)
+    if options["rope_freq_scale"] not in (None, 1) and options["rope_scaling_type"] == "none":
+        raise ValueError('rope_freq_scale cannot be honoured with rope_scaling_type="none"')
+    if options["rope_freq_scale"] is not None and options["rope_scaling_type"] is None:
+        stated = model.metadata.get(f"{model.architecture}.rope.scaling.type")
+        if stated == "none":  # under which the engine would ignore the scale
+            params.rope_scaling_type = native.LLAMA_ROPE_SCALING_TYPE_LINEAR
+    return params
+
+
+def for_embedding(
+    model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int, n_texts: int
+) -> native.llama_context_params:
+    """Every text must fit one micro-batch: the engine aborts on a longer one, or pools only its end."""
+    params = _common(model, options)
+    params.n_ctx = params.n_batch = params.n_ubatch = n_tokens
+    params.n_seq_max = min(n_texts, n_tokens)
+    params.embeddings = True
+    params.pooling_type = constant("LLAMA_POOLING_TYPE_", pooling)
+    return params

@@ -1,0 +1,121 @@
+"""The engine's devices, local and remote, and what the engine says about itself."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from .. import native
+from . import process
+
+if TYPE_CHECKING:
+    from .._library import Pointer
+
+    DevicePointer = Pointer[native.ggml_backend_device]
+
+Kind = Literal["gpu", "igpu", "accel", "cpu"]
+
+_KINDS: dict[int, Kind] = {
+    native.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
+    native.GGML_BACKEND_DEVICE_TYPE_IGPU: "igpu",
+    native.GGML_BACKEND_DEVICE_TYPE_ACCEL: "accel",
+    native.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
+}
+
+# All of a process's calls to a worker share one connection, which not every engine guards.
+remote_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Device:
+    """Something that the engine computes on. The memory figures, in bytes, date from when it was listed."""
+
+    name: str
+    description: str
+    kind: Kind
+    memory_free: int = field(compare=False)
+    memory_total: int = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The llama.cpp in use. `route` is how the build got it: "prefix", "source" or "conda-forge"."""
+
+    version: str
+    prefix: Path
+    route: str
+    backends: tuple[str, ...]
+    cpu_features: tuple[str, ...]
+
+
+class Backend:
+    """A device as the engine knows it. The engine never frees one."""
+
+    def __init__(self, pointer: DevicePointer, endpoint: str | None = None) -> None:
+        self.pointer = pointer
+        self.endpoint = endpoint
+        self.name = _text(native.ggml_backend_dev_name(pointer))
+        self.kind = _KINDS[native.ggml_backend_dev_type(pointer)]
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind in ("gpu", "igpu")
+
+    @property
+    def splits_rows(self) -> bool:
+        registry = native.ggml_backend_dev_backend_reg(self.pointer)
+        return bool(native.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_split_buffer_type"))
+
+    def hardware_id(self) -> str:
+        """The same for one GPU that two backends can drive."""
+        properties = native.ggml_backend_dev_props()
+        native.ggml_backend_dev_get_props(self.pointer, properties)
+        return _text(properties.device_id) or self.name
+
+    def buffer_name(self) -> str:
+        return _text(native.ggml_backend_buft_name(native.ggml_backend_dev_buffer_type(self.pointer)))
+
+    def describe(self) -> Device:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        native.ggml_backend_dev_memory(self.pointer, free, total)
+        description = _text(native.ggml_backend_dev_description(self.pointer)).strip()
+        return Device(self.name, description, self.kind, free.value, total.value)
+
+
+def _text(value: bytes | None) -> str:
+    return (value or b"").decode(errors="replace")
+
+
+def local() -> list[Backend]:
+    """This machine's devices: GPUs first, the CPU last."""
+    process.start()
+    found = [Backend(native.ggml_backend_dev_get(i)) for i in range(native.ggml_backend_dev_count())]
+    return sorted(found, key=lambda backend: list(_KINDS.values()).index(backend.kind))
+
+
+def default_gpus() -> list[Backend]:
+    """As llama.cpp chooses: each discrete GPU once, or else the integrated ones."""
+    found, chosen = local(), dict[str, Backend]()
+    for backend in [b for b in found if b.kind == "gpu"] or [b for b in found if b.kind == "igpu"]:
+        chosen.setdefault(backend.hardware_id(), backend)
+    return list(chosen.values())
+
+
+def engine() -> Engine:
+    """Describe the llama.cpp that llamapy was built on. Raises `LoadError` if it cannot be loaded."""
+    library = process.start()
+    with process.setup_lock:  # the engine builds this string in a static variable
+        system = _text(native.llama_print_system_info())
+    cpu = re.search(r"\bCPU : (.*?)(?=\w+ : |$)", system)
+    registries = map(native.ggml_backend_reg_get, range(native.ggml_backend_reg_count()))
+    return Engine(
+        version=_text(native.llamapy_engine_version()),
+        prefix=library.prefix,
+        route=library.route,
+        backends=tuple(_text(native.ggml_backend_reg_name(registry)) for registry in registries),
+        cpu_features=tuple(re.findall(r"(\w+) = [^0]", cpu[1] if cpu else "")),
+    )

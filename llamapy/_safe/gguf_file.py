@@ -1,0 +1,120 @@
+"""Looks at a GGUF file before the engine loads it: its shards, its tensors, and what is wrong with it."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import native
+from .._errors import LoadError
+from .._files import missing
+from . import log, process
+from .handle import Handle, required
+
+SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.S)
+
+_IMPOSTORS = {
+    rb"\Z": "it is empty",
+    rb"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to get the model",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "it is an HTML page; the download went wrong",
+    rb"lmgg|fmgg|tjgg|algg": "it is in the old GGML format, which llama.cpp no longer reads",
+    rb'(?s).{8}\{"': "it is a safetensors file; give its folder to Model.from_pretrained",
+}
+_SAMPLE = 1024  # bytes. Part of the saved-sequence format, like the rest of `fingerprint`.
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    offset: int
+    size: int
+    type: int
+    shape: tuple[int, ...]  # outermost first, as in numpy
+
+    def rows(self) -> NDArray[np.uint8]:
+        """The raw bytes of each row, mapped from the file."""
+        count = math.prod(self.shape[:-1])
+        return np.memmap(self.path, np.uint8, "r", self.offset, (count, self.size // count))
+
+
+class _Header(Handle[native.gguf_context]):
+    what = "GGUF header"
+
+
+class _Shapes(Handle[native.ggml_context]):
+    what = "GGUF header"
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the shards that `name` is one of, or `name` alone."""
+    match = SHARD.fullmatch(name)
+    if not match or not int(match["count"]):
+        return [name]
+    return [f"{match['stem']}-{n + 1:05}-of-{match['count']}.gguf" for n in range(int(match["count"]))]
+
+
+class GgufFile:
+    """A file, with its fellow shards. Raises `FileNotFoundError` and `LoadError`."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise missing(path, "file")
+        if not path.is_file():
+            hint = "a folder; Model.from_pretrained opens those" if path.is_dir() else "not a regular file"
+            raise LoadError(f"cannot load {path}: it is {hint}")
+        self.paths = [path.with_name(name) for name in shard_names(path.name)]
+        self.tensors: dict[str, Tensor] = {}
+        for shard in self.paths:
+            if not shard.is_file():
+                raise missing(shard, "shard")
+            self._read(shard)
+
+    def _read(self, path: Path) -> None:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if not start.startswith(b"GGUF"):
+            causes = (cause for pattern, cause in _IMPOSTORS.items() if re.match(pattern, start))
+            raise LoadError(f"cannot load {path}: {next(causes, 'it is not a GGUF file')}")
+
+        process.start()
+        shapes_out = ctypes.POINTER(native.ggml_context)()
+        params = native.gguf_init_params(no_alloc=True, ctx=ctypes.pointer(shapes_out))
+        with log.explained(LoadError, f"cannot load {path}: its header is truncated or damaged"):
+            header = _Header(required(native.gguf_init_from_file(os.fsencode(path), params)), native.gguf_free)
+        shapes = _Shapes(shapes_out, native.ggml_free)
+
+        data, size = native.gguf_get_data_offset(header.pointer), path.stat().st_size
+        tensor = native.ggml_get_first_tensor(shapes.pointer)
+        for index in range(native.gguf_get_n_tensors(header.pointer)):
+            found = Tensor(
+                path,
+                data + native.gguf_get_tensor_offset(header.pointer, index),
+                native.ggml_nbytes(tensor),
+                tensor[0].type,
+                tuple(tensor[0].ne[: native.ggml_n_dims(tensor)][::-1]),
+            )
+            name = tensor[0].name.decode(errors="replace")
+            if found.offset + found.size > size:
+                raise LoadError(f"cannot load {path}: it is truncated, at {size:,} bytes, inside {name}")
+            self.tensors[name] = found
+            tensor = native.ggml_get_next_tensor(shapes.pointer, tensor)
+
+    def fingerprint(self) -> str:
+        """Tells weights apart without reading them all, whatever their sharding and metadata."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name} {tensor.type} {tensor.size}\n".encode())
+            length = min(_SAMPLE, tensor.size)
+            with tensor.path.open("rb", buffering=0) as file:
+                for half in range(3):
+                    file.seek(tensor.offset + (tensor.size - length) * half // 2)
+                    digest.update(file.read(length))
+        return digest.hexdigest()

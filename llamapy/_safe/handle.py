@@ -1,0 +1,113 @@
+"""The base of every owner of native memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, SupportsIndex, TypeVar
+
+from typing_extensions import Self
+
+from .._errors import Error
+from . import process
+
+if TYPE_CHECKING:
+    from ctypes import Structure
+
+    from .._library import Pointer
+
+_T = TypeVar("_T", bound="Structure")
+
+Lock = AbstractContextManager[Any]
+NO_LOCK: Lock = nullcontext()
+
+_allocations: dict[int, tuple[object, ...]] = {}
+
+
+class Unique:
+    """Refuses to be copied or pickled, since the copy would be a second owner."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} holds native resources, and cannot be copied or pickled")
+
+
+class Handle(Unique, Generic[_T]):
+    """A reference to native memory, which is freed when its ctypes pointer object is collected.
+
+    `close` only drops this handle's reference to that object. A running call holds it as an argument,
+    and a child holds its parent's, so no order of closing can free memory in use, and none needs a lock.
+    Pass `self.pointer` straight to the call: in a local variable, a traceback could delay the free.
+    """
+
+    what: ClassVar[str]
+    _pointer: Pointer[_T] | None = None
+
+    def __init__(
+        self,
+        pointer: Pointer[_T],
+        free: Callable[[Pointer[_T]], None],
+        keep: Iterable[object] = (),
+        lock: Lock = NO_LOCK,
+    ) -> None:
+        """Own `pointer`. Whatever is in `keep` outlives it, and `lock` is held while it is freed."""
+        address, owner, key = type(pointer).from_buffer_copy(pointer), process.pid, id(pointer)
+
+        def release(_reference: object) -> None:
+            kept = _allocations.pop(key)
+            if process.pid == owner:  # a forked child must not free its parent's GPU memory
+                with lock:
+                    free(address)
+            del kept
+
+        # Held from a global, parents cannot join a child's garbage cycle and be finalized before it.
+        _allocations[key] = (weakref.ref(pointer, release), *keep)
+        self._pointer = pointer
+        self.lock = lock
+        process.close_at_exit(self)
+
+    @property
+    def pointer(self) -> Pointer[_T]:
+        """Raises `ClosedError`."""
+        pointer = self._pointer
+        if pointer is None:
+            process.raise_closed(self.what)
+        return pointer
+
+    @property
+    def closed(self) -> bool:
+        return self._pointer is None
+
+    def check_open(self) -> None:
+        if self._pointer is None:
+            process.raise_closed(self.what)
+
+    def share(self) -> Self:
+        """Another reference to the same memory, closed separately."""
+        other = object.__new__(type(self))
+        other.__dict__ = self.__dict__.copy()
+        other.check_open()
+        process.close_at_exit(other)
+        return other
+
+    def close(self) -> None:
+        self._pointer = None
+
+
+def required(pointer: Pointer[_T]) -> Pointer[_T]:
+    """Raise on NULL, for `log.explained` to add the engine's reason."""
+    if not pointer:
+        raise Error
+    return pointer
+
+
+def borrow(part: Pointer[_T], owner: object) -> Pointer[_T]:
+    """A pointer into another object's memory, which keeps that object's own pointer alive."""
+    pointer = type(part).from_buffer_copy(part)
+    vars(pointer)["owner"] = owner
+    return pointer
+
+
+def live_allocations() -> int:
+    """How many native objects have not been freed."""
+    return len(_allocations)

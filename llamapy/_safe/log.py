@@ -1,0 +1,40 @@
+"""Reads what the engine says only in its log: why a call failed, and what it decided."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from .._errors import DeviceError, Error
+from .._library import Line, captured_log
+
+_OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|bad_alloc|Cannot allocate", re.I)
+
+
+def matches(lines: Iterable[Line], pattern: str) -> list[re.Match[str]]:
+    return [match for line in lines if (match := re.search(pattern, line.text))]
+
+
+def _failure(kind: type[Error], what: str, lines: list[Line], cause: str) -> Error:
+    """An error that carries the engine's reason; a `DeviceError` if that was lack of memory."""
+    reasons = [line.text for line in lines if line.level >= logging.ERROR]
+    reasons = reasons or [line.text for line in lines if line.level >= logging.WARNING][-1:]
+    reasons.append(cause)
+    # Each line starts with the name of the function that wrote it, and an assertion with its source path.
+    plain = (re.sub(r"^(\w+: )|\S*[/\\](?=[\w-]+\.\w+:\d+: )", "", reason).strip() for reason in reasons)
+    reason = "; ".join(dict.fromkeys(filter(None, plain))) or "llama.cpp gave no reason"
+    return (DeviceError if _OUT_OF_MEMORY.search(reason) else kind)(f"{what}: {reason}")
+
+
+@contextmanager
+def explained(kind: type[Error], what: str) -> Iterator[list[Line]]:
+    """Capture the log, and give any plain `Error` raised inside its kind and the engine's reason."""
+    with captured_log() as lines:
+        try:
+            yield lines
+        except Error as error:
+            if type(error) is not Error:
+                raise
+            raise _failure(kind, what, lines, str(error)) from None

@@ -1,0 +1,215 @@
+"""Loads a model's weights, and reads back what the engine says about them."""
+
+import ctypes
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typing_extensions import TypedDict
+
+from .. import native
+from .._errors import Error, LoadError
+from .._library import Line
+from .._options import Option, integer, text
+from . import log, process
+from .background import Task
+from .devices import Backend, remote_lock
+from .gguf_file import GgufFile
+from .handle import NO_LOCK, Handle, required
+
+if TYPE_CHECKING:
+    from .._library import Pointer
+
+SplitMode = Literal["none", "layer", "row", "tensor"]
+
+CPU = "CPU"
+_OVERRIDE_BYTES = 127  # the struct holds 128, with the terminator
+
+
+class LoadOptions(TypedDict, total=False):
+    mmap: Annotated[bool, Option(True, "Map the file, instead of reading it into memory.")]
+    mlock: Annotated[bool, Option(False, "Keep the weights from being paged out.")]
+    vocab_only: Annotated[bool, Option(False, "Load the vocabulary and metadata, but no weights.")]
+    check_tensors: Annotated[bool, Option(False, "Refuse weights that hold NaN or infinity.")]
+    kv_overrides: Annotated[
+        Mapping[str, bool | int | float | str] | None,
+        Option(None, "Metadata values to use in place of the file's."),
+    ]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where to put the weights, already checked against the devices. The default is the CPU."""
+
+    gpus: tuple[Backend, ...] = ()
+    n_gpu_layers: int = 0
+    shares: tuple[float, ...] = ()
+    split_mode: SplitMode = "layer"
+    main_gpu: int = 0
+    overrides: tuple[tuple[str, Backend], ...] = ()
+
+
+class ModelHandle(Handle[native.llama_model]):
+    """The weights, and the facts about them, which are read once. Raises `LoadError` and `DeviceError`."""
+
+    what = "model"
+
+    def __init__(self, file: GgufFile, layout: Layout, options: LoadOptions, task: Task, dry: bool = False):
+        """With `dry`, the engine lays the weights out, but allocates and reads none."""
+        if layout.gpus:
+            process.claim_compute()
+        self.file, self.layout, self.options = file, layout, options
+        params = _params(layout, options, dry)
+        params.progress_callback = native.llama_progress_callback(task.report)
+        paths = (ctypes.c_char_p * len(file.paths))(*map(os.fsencode, file.paths))
+        lock = remote_lock if any(gpu.endpoint for gpu in layout.gpus) else NO_LOCK
+        with log.explained(LoadError, f"cannot load {file.paths[0]}") as lines:
+            with process.setup_lock, lock:
+                super().__init__(
+                    required(native.llama_model_load_from_splits(paths, len(paths), params)),
+                    native.llama_model_free,
+                    keep=[params],  # the model copies it, with the addresses of the arrays that it owns
+                    lock=lock,
+                )
+            try:
+                _check_honoured(options, lines)
+                self._read_facts()
+                self._read_placement(lines)
+            except BaseException:
+                self.close()
+                raise
+
+    def _read_facts(self) -> None:
+        self.metadata: dict[str, str] = {
+            self._string(native.llama_model_meta_key_by_index, index): self._string(
+                native.llama_model_meta_val_str_by_index, index
+            )
+            for index in range(native.llama_model_meta_count(self.pointer))
+        }
+        for key, value in (self.options["kv_overrides"] or {}).items():
+            self.metadata[key] = str(value).lower() if isinstance(value, bool) else str(value)
+        self.architecture = self.metadata.get("general.architecture", "")
+        self.description = self._string(native.llama_model_desc).strip()
+
+        def size(ask: "Callable[[Pointer[native.llama_model]], int]", key: str) -> int:
+            if not self.options["vocab_only"]:
+                return ask(self.pointer)
+            stated = self.metadata.get(f"{self.architecture}.{key}", "")  # the engine has not read these
+            return int(stated) if stated.isdecimal() else 0
+
+        self.n_ctx_train = size(native.llama_model_n_ctx_train, "context_length")
+        self.n_embd = size(native.llama_model_n_embd, "embedding_length")
+        self.n_embd_out = size(native.llama_model_n_embd_out, "embedding_length")
+        self.n_layer = size(native.llama_model_n_layer, "block_count")
+        self.n_head = size(native.llama_model_n_head, "attention.head_count")
+        self.n_head_kv = size(native.llama_model_n_head_kv, "attention.head_count_kv")
+        self.n_swa = size(native.llama_model_n_swa, "attention.sliding_window")
+        self.n_params = native.llama_model_n_params(self.pointer)
+        self.size = native.llama_model_size(self.pointer)
+        self.rope_type = constant_name("LLAMA_ROPE_TYPE_", native.llama_model_rope_type(self.pointer))
+        self.rope_freq_scale_train = native.llama_model_rope_freq_scale_train(self.pointer)
+        self.has_encoder = native.llama_model_has_encoder(self.pointer)
+        self.has_decoder = native.llama_model_has_decoder(self.pointer)
+        self.is_recurrent = native.llama_model_is_recurrent(self.pointer)
+        self.is_hybrid = native.llama_model_is_hybrid(self.pointer)
+        self.is_diffusion = native.llama_model_is_diffusion(self.pointer)
+        self.is_causal = self.metadata.get(f"{self.architecture}.attention.causal") != "false"
+        self.n_cls_out = native.llama_model_n_cls_out(self.pointer)
+        labels = (native.llama_model_cls_label(self.pointer, index) for index in range(self.n_cls_out))
+        self.labels = tuple(label.decode(errors="replace") for label in labels if label)
+
+    def _string(self, read: Callable[..., int], *arguments: int) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        length = read(self.pointer, *arguments, buffer, len(buffer))
+        if length >= len(buffer):
+            buffer = ctypes.create_string_buffer(length + 1)
+            read(self.pointer, *arguments, buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+    def _read_placement(self, lines: list[Line]) -> None:
+        assigned = log.matches(lines, r"layer +\d+ assigned to device (.+?)(, is_swa.*)?$")
+        self.layer_devices = tuple(self.device_of(match[1]) for match in assigned)
+        self.device_bytes: dict[str, int] = {}
+        for match in log.matches(lines, r": +(.+) model buffer size = +([\d.]+) MiB"):
+            device = self.device_of(match[1])
+            self.device_bytes[device] = self.device_bytes.get(device, 0) + round(float(match[2]) * 2**20)
+
+    def device_of(self, name: str) -> str:
+        """The device behind a name that the engine gives to a device or to a type of buffer."""
+        gpus = self.layout.gpus
+        if name.startswith("Meta"):  # the one virtual device of a tensor split
+            return "+".join(gpu.name for gpu in gpus)
+        for gpu in gpus:
+            if name == gpu.name or re.fullmatch(rf"{re.escape(gpu.buffer_name())}(_(?!Host)\w+)?", name):
+                return gpu.name
+        return CPU
+
+
+def constant_name(prefix: str, value: int) -> str:
+    """An enum's value as a word: LLAMA_ROPE_TYPE_NEOX is "neox"."""
+    names = (name for name, known in vars(native).items() if name.startswith(prefix) and known == value)
+    return next(names, prefix + "unknown").removeprefix(prefix).lower()
+
+
+def constant(prefix: str, word: str) -> int:
+    return int(getattr(native, prefix + word.upper()))
+
+
+def _terminated(kind: Any, items: Iterable[object]) -> Any:
+    """An array with the zeroed last entry that the engine looks for."""
+    items = list(items)
+    return (kind * (len(items) + 1))(*items)
+
+
+def _params(layout: Layout, options: LoadOptions, dry: bool) -> native.llama_model_params:
+    params = native.llama_model_default_params()
+    params.devices = _terminated(native.ggml_backend_dev_t, (gpu.pointer for gpu in layout.gpus))
+    params.n_gpu_layers = layout.n_gpu_layers
+    params.split_mode = constant("LLAMA_SPLIT_MODE_", layout.split_mode)
+    params.main_gpu = layout.main_gpu
+    if layout.shares:
+        shares: Any = (ctypes.c_float * native.llama_max_devices())(*layout.shares)
+        params.tensor_split = shares
+    if layout.overrides:
+        rows = ((p.encode(), native.ggml_backend_dev_buffer_type(to.pointer)) for p, to in layout.overrides)
+        params.tensor_buft_overrides = _terminated(native.llama_model_tensor_buft_override, rows)
+    if options["kv_overrides"]:
+        pairs = (_kv_override(*pair) for pair in options["kv_overrides"].items())
+        params.kv_overrides = _terminated(native.llama_model_kv_override, pairs)
+    params.vocab_only, params.no_alloc = options["vocab_only"], dry
+    params.check_tensors = options["check_tensors"] and not dry
+    native.llamapy_set_load_mode(params, options["mmap"] and not dry, options["mlock"] and not dry)
+    return params
+
+
+def _kv_override(key: str, value: object) -> native.llama_model_kv_override:
+    def short(name: str, string: object) -> bytes:
+        data = text(name, string).encode()
+        if len(data) > _OVERRIDE_BYTES or b"\0" in data:
+            raise ValueError(f"{name} must be at most {_OVERRIDE_BYTES} bytes, with no NUL")
+        return data
+
+    override, name = native.llama_model_kv_override(), f"kv_overrides[{key!r}]"
+    override.key = short("a key of kv_overrides", key)
+    if not key:
+        raise ValueError("a key of kv_overrides is empty")
+    if isinstance(value, bool):
+        override.tag, override.val_bool = native.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
+    elif isinstance(value, float):
+        override.tag, override.val_f64 = native.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
+    elif isinstance(value, str):
+        override.tag, override.val_str = native.LLAMA_KV_OVERRIDE_TYPE_STR, short(name, value)
+    else:
+        override.tag, override.val_i64 = native.LLAMA_KV_OVERRIDE_TYPE_INT, integer(name, value, 0, 2**32 - 1)
+    return override
+
+
+def _check_honoured(options: LoadOptions, lines: list[Line]) -> None:
+    """The engine only warns about these, or says nothing."""
+    used = {match[1] for match in log.matches(lines, r"Using metadata override \(.*?\) '(.*?)' =")}
+    if unused := [key for key in options["kv_overrides"] or () if key not in used]:
+        raise Error(f"the engine does not read {unused[0]!r} for this model, or wants another type of value")
+    if refusals := log.matches(lines, r"failed to (mlock|VirtualLock).*|mlock not supported"):
+        raise Error(f"mlock=True cannot be honoured: {refusals[0][0]}")

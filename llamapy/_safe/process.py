@@ -1,0 +1,109 @@
+"""The engine's life in this process: starting it, surviving `fork()`, and stopping at exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NoReturn, Protocol
+
+from .. import _library, native
+from .._errors import ClosedError, Error
+
+_EXIT_GRACE = 10  # seconds
+
+pid = os.getpid()
+exiting = False
+
+# The engine's registry, its model loader and some backends' set-up are not known to be thread-safe.
+setup_lock = threading.RLock()
+
+_started = False
+_computing_pid: int | None = None
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_open: dict[weakref.ref[Closable], None] = {}  # not a WeakSet, which cannot be listed while threads add to it
+
+
+def start() -> _library.Library:
+    """Load the engine and its backends, once. Raises `LoadError`."""
+    global _started
+    library = _library.load()
+    if _started:
+        return library
+    with setup_lock:
+        if not _started:
+            for folder in (library.prefix / "bin", library.path.parent, library.path.parent / "ggml"):
+                # Only for engines whose backends are separate: a linked one would be registered twice.
+                if not native.ggml_backend_reg_count() and folder.is_dir():
+                    native.ggml_backend_load_all_from_path(os.fsencode(folder))
+            native.llama_backend_init()
+            _started = True
+    return library
+
+
+def claim_compute() -> None:
+    """Refuse to compute in the child of a process that has: its thread pools and GPU state are gone."""
+    global _computing_pid
+    if _computing_pid not in (None, pid):
+        raise Error(
+            "llama.cpp cannot run in a forked child once the parent has used it. "
+            'Start workers with multiprocessing.get_context("spawn").'
+        )
+    _computing_pid = pid
+
+
+def raise_closed(what: str) -> NoReturn:
+    if exiting and threading.current_thread() is not threading.main_thread():
+        raise SystemExit  # ends a daemon thread without a traceback
+    raise ClosedError(f"the {what} is closed")
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    if exiting:
+        raise_closed("engine")
+    thread = threading.Thread(target=target, name=f"llamapy-{name}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise Error(f"cannot start a thread: {error}") from None
+    return thread
+
+
+def close_at_exit(item: Closable) -> None:
+    _open[weakref.ref(item, _open.pop)] = None
+
+
+def _items() -> Iterable[Closable]:
+    return filter(None, (reference() for reference in reversed(_open.copy())))
+
+
+@atexit.register  # at import, so that it runs after the handlers of the code that uses us
+def _stop() -> None:
+    """Let no thread be inside the engine, and no GPU buffer be alive, when C's own destructors run."""
+    global exiting
+    exiting = True
+    library = _library.loaded()
+    if library is None or _computing_pid not in (None, pid):
+        return
+    for item in _items():
+        item.close()
+    deadline = time.monotonic() + _EXIT_GRACE
+    while library.calls_in_flight() and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _after_fork() -> None:
+    global pid, setup_lock
+    pid, setup_lock = os.getpid(), threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,47 @@
+"""The engine's quantizer."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from .. import _host, native
+from .._errors import Error, LoadError
+from .._files import atomic
+from .._options import text
+from . import background, log
+from .background import Progress, Task
+from .gguf_file import GgufFile
+
+FILE_TYPES: dict[str, int] = {
+    name.split("_", 3)[3].lower(): value
+    for name, value in vars(native).items()
+    if name.startswith(("LLAMA_FTYPE_ALL_", "LLAMA_FTYPE_MOSTLY_"))
+}
+
+
+def check_quant(quant: str) -> str:
+    name = text("quant", quant).lower()
+    if name not in FILE_TYPES:
+        raise ValueError(f"unknown quant {quant!r}; choose from {', '.join(FILE_TYPES)}")
+    return name
+
+
+def quantize(source: Path, target: Path, quant: str, requantize: bool, progress: Progress | None) -> None:
+    """Write `target` atomically. Raises `LoadError`."""
+    file_type = FILE_TYPES[check_quant(quant)]
+    shards = GgufFile(source).paths
+    if target.exists() and any(target.samefile(shard) for shard in shards):
+        raise ValueError(f"the output {target} is the input; name another file")
+    params = native.llama_model_quantize_default_params()
+    params.ftype, params.nthread, params.allow_requantize = file_type, _host.cores(), requantize
+
+    def work(task: Task) -> None:
+        callback = native.llama_progress_callback(task.report)
+        with log.explained(LoadError, f"cannot quantize {source}"):
+            if native.llamapy_quantize(os.fsencode(shards[0]), os.fsencode(scratch), params, callback):
+                raise Error
+        task.report(1.0)
+
+    with atomic(target) as scratch:
+        background.run(work, progress)

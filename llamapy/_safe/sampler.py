@@ -1,0 +1,133 @@
+"""llama.cpp's samplers, and the ranges in which they are safe."""
+
+import ctypes
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import TypedDict
+
+from .. import native
+from .._options import Option, declared, number, texts
+from .handle import Handle
+from .vocab import VocabHandle, token_array
+
+NO_TOKEN = native.LLAMA_TOKEN_NULL
+
+_MAX_BREAKERS = 64
+_MAX_BREAKER_BYTES = 40  # the engine cuts longer ones short
+_MAX_BIAS = 1e9
+_COLDEST = 1e-6  # below this, dividing by the temperature can overflow; the choice is greedy anyway
+
+
+class SamplingOptions(TypedDict, total=False):
+    seed: Annotated[int | None, Option(None, "Makes sampling repeatable.", 0, native.LLAMA_DEFAULT_SEED - 1)]
+    temperature: Annotated[float, Option(0.8, "Randomness; 0 always takes the likeliest token.", 0, 1000)]
+    top_k: Annotated[int | None, Option(None, "Keep this many tokens; 0 keeps all. By default 40.")]
+    top_p: Annotated[
+        float | None, Option(None, "Keep the likeliest tokens up to this total. By default 0.95.", 0, 1)
+    ]
+    min_p: Annotated[
+        float | None, Option(None, "Drop tokens below this share of the best. By default 0.05.", 0, 1)
+    ]
+    typical_p: Annotated[float, Option(1.0, "Locally typical sampling; 1 is off.", 0, 1)]
+    top_n_sigma: Annotated[float, Option(0.0, "Keep logits within n deviations of the best; 0 is off.", 0, 1000)]
+    xtc_probability: Annotated[float, Option(0.0, "How often XTC drops the likeliest tokens.", 0, 1)]
+    xtc_threshold: Annotated[float, Option(0.1, "The probability above which XTC drops tokens.", 0, 0.5)]
+    dynatemp_range: Annotated[float, Option(0.0, "How far entropy may move the temperature.", 0, 1000)]
+    dynatemp_exponent: Annotated[float, Option(1.0, "The curve from entropy to temperature.", 0, 100)]
+    repeat_last_n: Annotated[int, Option(64, "How many tokens the next three look back; -1 is all.", -1)]
+    repeat_penalty: Annotated[float, Option(1.0, "Divides the logits of recent tokens; 1 is off.", 0.001, 1000)]
+    frequency_penalty: Annotated[float, Option(0.0, "Subtracted for each recent use of a token.", -1000, 1000)]
+    presence_penalty: Annotated[float, Option(0.0, "Subtracted once from each recent token.", -1000, 1000)]
+    dry_multiplier: Annotated[float, Option(0.0, "The DRY penalty on repeated runs; 0 is off.", 0, 1000)]
+    dry_base: Annotated[float, Option(1.75, "How fast that penalty grows with the run.", 1, 1000)]
+    dry_allowed_length: Annotated[int, Option(2, "The longest run that repeats freely.", 1)]
+    dry_penalty_last_n: Annotated[int, Option(-1, "How many tokens DRY looks back; -1 is all.", -1)]
+    dry_sequence_breakers: Annotated[
+        Sequence[str], Option(("\n", ":", '"', "*"), "Strings that end a run for DRY.")
+    ]
+    mirostat: Annotated[
+        int, Option(0, "Mirostat 1 or 2; 0 is off. Turns off the defaults of top_k, top_p and min_p.", 0, 2)
+    ]
+    mirostat_tau: Annotated[float, Option(5.0, "Mirostat's target surprise.", 0, 50)]
+    mirostat_eta: Annotated[float, Option(0.1, "Mirostat's learning rate.", 0, 1)]
+    adaptive_target: Annotated[
+        float | None, Option(None, "Adaptive-p: prefer tokens near this probability.", 0, 1)
+    ]
+    adaptive_decay: Annotated[float, Option(0.9, "How long adaptive-p remembers.", 0, 0.99)]
+    infill: Annotated[bool, Option(False, "The sampler for fill-in-the-middle prompts.")]
+    logit_bias: Annotated[
+        Mapping[int, float] | None, Option(None, "Added to these tokens' logits; -inf forbids a token.")
+    ]
+    ignore_eos: Annotated[bool, Option(False, "Forbid the tokens that end a generation.")]
+
+
+class SamplerHandle(Handle[native.llamapy_sampler]):
+    """One request's samplers. Raises `ValueError` and `TypeError` for options that cannot be used."""
+
+    what = "sampler"
+
+    def __init__(self, vocab: VocabHandle, options: SamplingOptions, n_ctx: int) -> None:
+        values: dict[str, Any] = {name: dict(options)[name] for name in declared(SamplingOptions)}
+        if options["mirostat"] and options["adaptive_target"] is not None:
+            raise ValueError("mirostat and adaptive_target each choose the token; give only one")
+        usual = (0, 1.0, 0.0) if options["mirostat"] else (40, 0.95, 0.05)
+        unset = dict(zip(("top_k", "top_p", "min_p"), usual, strict=True), adaptive_target=-1.0)
+        unset["seed"] = secrets.randbelow(native.LLAMA_DEFAULT_SEED)
+        values |= {name: value for name, value in unset.items() if values[name] is None}
+        if options["temperature"] < _COLDEST:
+            values["temperature"] = 0.0
+        for window in ("repeat_last_n", "dry_penalty_last_n"):  # the engine allocates this many at once
+            values[window] = n_ctx if values[window] < 0 else min(values[window], n_ctx)
+
+        biases = _biases(vocab, values.pop("logit_bias") or {}, values.pop("ignore_eos"))
+        breakers = _breakers(values.pop("dry_sequence_breakers"))
+        params = native.llamapy_sampling(
+            **values, biases=biases, n_biases=len(biases), breakers=breakers, n_breakers=len(breakers)
+        )
+        new = native.llamapy_sampler_new
+        super().__init__(new(vocab.pointer, params), native.llamapy_sampler_free, keep=[vocab.pointer])
+        penalized = params.repeat_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        self._remembers = bool(penalized or params.dry_multiplier)
+
+    def accept(self, tokens: Sequence[int]) -> None:
+        """Count checked tokens that were not sampled towards the penalties."""
+        if self._remembers:
+            native.llamapy_sampler_accept(self.pointer, token_array(tokens), len(tokens))
+
+    def sample(self, logits: NDArray[np.float32], mask: bytes | None) -> int:
+        """Choose from a whole row of logits. Returns `NO_TOKEN` if none is fit."""
+        row = logits.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        return native.llamapy_sample(self.pointer, row, mask_pointer(mask))
+
+
+def mask_pointer(mask: bytes | None) -> Any:
+    """`mask`, one bit per token in whole 32-bit words, must outlive the result."""
+    return ctypes.cast(ctypes.c_char_p(mask), ctypes.POINTER(ctypes.c_uint32)) if mask else None
+
+
+def _biases(
+    vocab: VocabHandle, given: Mapping[int, float], ignore_eos: bool
+) -> "ctypes.Array[native.llama_logit_bias]":
+    biases = {
+        vocab.check(token): bias if bias == -math.inf else number("a logit bias", bias, -_MAX_BIAS, _MAX_BIAS)
+        for token, bias in given.items()
+    }
+    if ignore_eos:
+        biases |= dict.fromkeys(vocab.eog, -math.inf)
+    if sum(bias == -math.inf for bias in biases.values()) == vocab.n_tokens:
+        raise ValueError("logit_bias forbids every token")
+    return (native.llama_logit_bias * len(biases))(*biases.items())
+
+
+def _breakers(given: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    breakers = [breaker.encode() for breaker in texts("a DRY sequence breaker", given)]
+    if len(breakers) > _MAX_BREAKERS or any(not 0 < len(b) <= _MAX_BREAKER_BYTES or 0 in b for b in breakers):
+        raise ValueError(
+            f"dry_sequence_breakers takes up to {_MAX_BREAKERS} strings of 1 to {_MAX_BREAKER_BYTES} bytes"
+        )
+    return (ctypes.c_char_p * len(breakers))(*breakers)
