@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from ._errors import Error, LoadError
 
 if TYPE_CHECKING:
-    from _ctypes import _CArgObject, _CData
+    from _ctypes import CFuncPtr, _CArgObject, _CData
     from typing import TypeAlias
 
     _T = TypeVar("_T", bound=_CData)
     Pointer: TypeAlias = ctypes._Pointer[_T]
     In: TypeAlias = ctypes._Pointer[_T] | ctypes.Array[_T] | _CArgObject | _T | None
     Address: TypeAlias = _CData | _CArgObject | int | None
-    Callback: TypeAlias = ctypes._CFuncPtr
+    Callback: TypeAlias = CFuncPtr
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

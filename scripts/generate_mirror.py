@@ -64,7 +64,7 @@ Names that start with `llamapy_` belong to the shim and are private.
 from __future__ import annotations
 
 import ctypes as _c
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._library import function as _function
 
@@ -153,7 +153,9 @@ class Mirror:
             return self.pointer(node.type)
         if isinstance(node, c_ast.ArrayDecl):
             item = self.translate(node.type)
-            annotation = "bytes" if item.ctype == "_c.c_char" else f"_c.Array[{item.ctype}]"
+            annotation = (
+                "bytes" if item.ctype == "_c.c_char" else f"_c.Array[{self.annotation_of(node.type)}]"
+            )
             return Type.plain(f"{item.ctype} * {self.evaluate(node.dim)}", annotation)
         if isinstance(node, c_ast.Enum):
             return self.enum(node.name)
@@ -191,7 +193,7 @@ class Mirror:
             if inner == name:
                 break
             name = inner
-        return name
+        return "Any" if "(" in name else name
 
     def parameters(self, node: Any) -> list[tuple[str, Type]]:
         found = []
@@ -205,7 +207,9 @@ class Mirror:
         if f"enum {name}" not in self.done:
             self.done[f"enum {name}"] = Type.plain("_c.c_int", "int")
             members = self.bodies[name].values.enumerators
-            self.enums.append(f"# enum {name}\n" + "".join(f"{m.name} = {self.values[m.name]}\n" for m in members))
+            self.enums.append(
+                f"# enum {name}\n" + "".join(f"{m.name} = {self.values[m.name]}\n" for m in members)
+            )
         return self.done[f"enum {name}"]
 
     def struct(self, name: str) -> Type:
@@ -257,7 +261,8 @@ class Mirror:
         self.table.append(f"#define HAS_{name}")
         types = ", ".join([result.ctype, *(kind.ctype for _, kind in parameters)])
         arguments = "".join(f"{parameter}: {kind.argument}, " for parameter, kind in parameters)
-        return f"@_function({types})\ndef {name}({arguments}{'/' if arguments else ''}) -> {result.result}: ...\n"
+        signature = f"{name}({arguments}{'/' if arguments else ''}) -> {result.result}"
+        return f"@_function({types})\ndef {signature}: ...\n"
 
 
 def constants(preprocessor: Preprocessor) -> str:

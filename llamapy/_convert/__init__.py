@@ -49,12 +49,18 @@ def convert(folder: Path, target: Path, quant: str, name: str, progress: Progres
         quantize(unquantized, target, quant, False, half(0.5))
 
 
-def _write(checkpoint: Checkpoint, path: Path, quant: str, name: str, progress: Progress | None) -> None:
+def architecture_of(checkpoint: Checkpoint) -> str:
+    """Needs only config.json, so that a download can stop there. Raises `LoadError`."""
     with checkpoint.reading():
-        stated = (checkpoint.config.get("architectures") or ["unnamed"])[0]
+        stated: str = (checkpoint.config.get("architectures") or ["unnamed"])[0]
         if stated not in _ARCHITECTURES:
             checkpoint.refuse(f"the architecture {stated}")
-        architecture, describe = _ARCHITECTURES[stated]
+    return stated
+
+
+def _write(checkpoint: Checkpoint, path: Path, quant: str, name: str, progress: Progress | None) -> None:
+    architecture, describe = _ARCHITECTURES[architecture_of(checkpoint)]
+    with checkpoint.reading():
         writer = gguf.GGUFWriter(path, architecture)
         writer.add_name(name)
         writer.add_file_type(_FLOAT_TYPES[quant][1])
@@ -73,7 +79,10 @@ def _write(checkpoint: Checkpoint, path: Path, quant: str, name: str, progress: 
         # One tensor is in memory at a time.
         for done, (key, tensor) in enumerate(tensors.items(), 1):
             values = tensor.read()
-            if kinds[key] == gguf.GGMLQuantizationType.F16 and np.abs(values).max() > np.finfo(np.float16).max:
+            if (
+                kinds[key] == gguf.GGMLQuantizationType.F16
+                and np.abs(values).max() > np.finfo(np.float16).max
+            ):
                 checkpoint.refuse(f'{key} as f16, which its values overflow (quant="bf16" holds them)')
             writer.write_tensor_data(gguf.quantize(values, kinds[key]))
             background.report(progress, done / len(tensors))

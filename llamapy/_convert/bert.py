@@ -21,7 +21,11 @@ def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Weigh
     """Write the metadata, and return the tensors under their GGUF names."""
     config = checkpoint.config
     checkpoint.require(
-        config, "config.json", hidden_act=("gelu",), position_embedding_type=("absolute",), is_decoder=(False,)
+        config,
+        "config.json",
+        hidden_act=("gelu",),
+        position_embedding_type=("absolute",),
+        is_decoder=(False,),
     )
     layers = config["num_hidden_layers"]
     writer.add_block_count(layers)
@@ -55,7 +59,9 @@ def _write_pooling(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
         if kind == "Pooling":
             settings = checkpoint.json(f"{module['path']}/config.json")
             flags = [key.removeprefix("pooling_mode_") for key, value in settings.items() if value is True]
-            mode = settings.get("pooling_mode") or "+".join(flag for flag in flags if flag != "include_prompt")
+            mode = settings.get("pooling_mode") or "+".join(
+                flag for flag in flags if flag != "include_prompt"
+            )
             if mode not in _POOLING:
                 checkpoint.refuse(f"the pooling {mode!r}")
             writer.add_pooling_type(_POOLING[mode])

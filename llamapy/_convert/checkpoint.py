@@ -91,14 +91,18 @@ class Checkpoint:
                 with safe_open(path, "numpy") as file:
                     for key in file.keys():  # noqa: SIM118 - not a dict
                         info = file.get_slice(key)
-                        if info.get_dtype() not in ("F32", "F16", "BF16") and not key.endswith("position_ids"):
+                        if info.get_dtype() not in ("F32", "F16", "BF16") and not key.endswith(
+                            "position_ids"
+                        ):
                             self.refuse(f"the type {info.get_dtype()} of {key}")
                         found[key] = Weight(tuple(info.get_shape()), partial(_read, path, key))
             except SafetensorError as error:
                 raise LoadError(f"cannot convert {path}: it is truncated or damaged: {error}") from None
         return found
 
-    def rename(self, weights: Mapping[str, Weight], new_name: Callable[[str], str | None]) -> dict[str, Weight]:
+    def rename(
+        self, weights: Mapping[str, Weight], new_name: Callable[[str], str | None]
+    ) -> dict[str, Weight]:
         """Give each tensor its GGUF name, refusing one that has none."""
         renamed = {}
         for key, weight in weights.items():

@@ -73,7 +73,9 @@ class _Tokenizer:
 
 def write_bpe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
     tokenizer = _Tokenizer(checkpoint, writer, "BPE")
-    checkpoint.require(tokenizer.model, "tokenizer.json", continuing_subword_prefix=("",), end_of_word_suffix=("",))
+    checkpoint.require(
+        tokenizer.model, "tokenizer.json", continuing_subword_prefix=("",), end_of_word_suffix=("",)
+    )
     merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in tokenizer.model["merges"]]
     if tokenizer.model.get("byte_fallback"):
         _write_sentencepiece(tokenizer, merges)
@@ -81,8 +83,14 @@ def write_bpe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
         _write_byte_level(tokenizer, merges)
 
     bos, eos = tokenizer.special("bos"), tokenizer.special("eos")
-    stated = checkpoint.json("generation_config.json").get("eos_token_id", checkpoint.config.get("eos_token_id"))
-    ends = [end for end in dict.fromkeys([eos, *(stated if isinstance(stated, list) else [stated])]) if end is not None]
+    stated = checkpoint.json("generation_config.json").get(
+        "eos_token_id", checkpoint.config.get("eos_token_id")
+    )
+    ends = [
+        end
+        for end in dict.fromkeys([eos, *(stated if isinstance(stated, list) else [stated])])
+        if end is not None
+    ]
     if len(ends) > 3:
         checkpoint.refuse(f"{len(ends)} end-of-sequence tokens")
     tokenizer.write_specials(bos=bos, unk=tokenizer.special("unk"), pad=tokenizer.special("pad"))
@@ -100,7 +108,10 @@ def _wrapping(tokenizer: _Tokenizer) -> list[int | None]:
     """The tokens that are put around a text, which stands as None."""
     for step in tokenizer.steps("post_processor", "processors"):
         if step["type"] == "TemplateProcessing":
-            return [tokenizer.ids[p["SpecialToken"]["id"]] if "SpecialToken" in p else None for p in step["single"]]
+            return [
+                tokenizer.ids[p["SpecialToken"]["id"]] if "SpecialToken" in p else None
+                for p in step["single"]
+            ]
         if step["type"] != "ByteLevel":
             tokenizer.checkpoint.refuse(f"the post-processor {step['type']}")
     return [None]
@@ -112,8 +123,12 @@ def _write_byte_level(tokenizer: _Tokenizer, merges: list[tuple[str, ...]]) -> N
         checkpoint.refuse(f"the normalizer {step['type']}")
     splits = []
     for step in tokenizer.steps("pre_tokenizer", "pretokenizers"):
-        checkpoint.require(step, "the pre-tokenizer", add_prefix_space=(False,), behavior=("Isolated",), invert=(False,))
-        detail = step.get("pattern", {}).get("Regex") or step.get("individual_digits", step.get("use_regex", True))
+        checkpoint.require(
+            step, "the pre-tokenizer", add_prefix_space=(False,), behavior=("Isolated",), invert=(False,)
+        )
+        detail = step.get("pattern", {}).get("Regex") or step.get(
+            "individual_digits", step.get("use_regex", True)
+        )
         splits.append((step["type"], detail))
     name = _PRE_TOKENIZERS.get((tuple(splits), bool(tokenizer.model.get("ignore_merges"))))
     if name is None:
@@ -181,4 +196,6 @@ def write_wordpiece(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
     names = {"bos": "cls", "sep": "sep", "unk": "unk", "pad": "pad", "mask": "mask"}
     ids = {ours: tokenizer.special(theirs) for ours, theirs in names.items()}
     defaults = {ours: tokenizer.ids.get(f"[{theirs.upper()}]") for ours, theirs in names.items()}
-    tokenizer.write_specials(**{name: defaults[name] if token is None else token for name, token in ids.items()})
+    tokenizer.write_specials(
+        **{name: defaults[name] if token is None else token for name, token in ids.items()}
+    )

@@ -14,14 +14,14 @@ _T = TypeVar("_T")
 
 Progress = Callable[[float], object]
 
-_POLL = 0.1  # seconds. A blocked thread misses Ctrl-C on Windows, and a signal sent to another thread.
+POLL = 0.1  # seconds. A blocked thread misses Ctrl-C on Windows, and a signal sent to another thread.
 
 
 def take(items: queue.SimpleQueue[_T]) -> _T:
     """Wait for the next item, interruptibly."""
     while True:
         with suppress(queue.Empty):
-            return items.get(timeout=_POLL)
+            return items.get(timeout=POLL)
 
 
 class Task:

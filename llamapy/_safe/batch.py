@@ -35,7 +35,9 @@ class BatchHandle(Handle[native.llamapy_batch]):
     what = "context"
 
     def __init__(self, context: ContextHandle) -> None:
-        super().__init__(native.llamapy_batch_new(context.pointer), native.llamapy_batch_free, [context.pointer])
+        super().__init__(
+            native.llamapy_batch_new(context.pointer), native.llamapy_batch_free, [context.pointer]
+        )
         self._context = context
         self._runs = (native.llamapy_run * context.n_seq_max)()
         self._rows = list(self._runs)
@@ -58,10 +60,15 @@ class BatchHandle(Handle[native.llamapy_batch]):
             start, end = end, end + len(tokens)
             if pos + len(tokens) > context.max_length:
                 raise Error("the sequence is longer than its context allows")
-            self._tokens[start:end] = tokens
+            self._tokens[start:end] = list(tokens)
             held.append(sampler and sampler.pointer)  # a struct's field does not keep it alive
-            row.seq, row.pos, row.n_tokens, row.n_outputs = context.check_seq(seq), pos, end - start, n_outputs
-            row.sampler, row.mask = held[-1], mask_pointer(mask)  # type: ignore[assignment]
+            row.seq, row.pos, row.n_tokens, row.n_outputs = (
+                context.check_seq(seq),
+                pos,
+                end - start,
+                n_outputs,
+            )
+            row.sampler, row.mask = held[-1], mask_pointer(mask)
 
         inputs = None if embeddings is None else embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         with log.explained(Error, "llama.cpp could not evaluate the batch"), context.lock:

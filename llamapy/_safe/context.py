@@ -46,6 +46,7 @@ class ContextHandle(Handle[native.llama_context]):
     def __init__(self, model: ModelHandle, params: native.llama_context_params) -> None:
         process.claim_compute()
         self._adapters: list[object] = []
+        self.adapted = ""  # names the adapters in effect and their scales
         model = model.share()  # the caller's may be closed at any moment
         try:
             self._create(model, params)
@@ -95,7 +96,9 @@ class ContextHandle(Handle[native.llama_context]):
         for row in rows[:count]:
             device = model.device_of((native.ggml_backend_buft_name(row.buffer_type) or b"").decode())
             old = found.get(device, Memory())
-            found[device] = Memory(old.weights + row.weights, old.cache + row.cache, old.compute + row.compute)
+            found[device] = Memory(
+                old.weights + row.weights, old.cache + row.cache, old.compute + row.compute
+            )
         return dict(sorted(found.items()))
 
     @property
@@ -119,6 +122,7 @@ class ContextHandle(Handle[native.llama_context]):
             if native.llama_set_adapters_lora(self.pointer, pointers, len(held), values):
                 raise Error
         self._adapters[:] = held
+        self.adapted = " ".join(sorted(f"{adapter.fingerprint}*{scale}" for adapter, scale in scales.items()))
 
     def logits(self, index: int) -> NDArray[np.float32]:
         """A copy of the logits of the last batch's token `index`."""
@@ -127,7 +131,9 @@ class ContextHandle(Handle[native.llama_context]):
     def pooled(self, seq: int, size: int) -> NDArray[np.float32]:
         return self._copy(native.llama_get_embeddings_seq, self.check_seq(seq), size)
 
-    def _copy(self, read: Callable[..., Pointer[ctypes.c_float]], index: int, size: int) -> NDArray[np.float32]:
+    def _copy(
+        self, read: Callable[..., Pointer[ctypes.c_float]], index: int, size: int
+    ) -> NDArray[np.float32]:
         out, held = np.empty(size, np.float32), self.pointer
         with self.lock:
             row = read(held, index)

@@ -16,6 +16,8 @@ DEFAULT_N_CTX = 4096
 MAX_N_CTX = 2**24
 SCORED_ROWS = 64  # rows of logits that a step may ask for, which bounds the memory of `score`
 _DEFAULT_N_SEQ = 8
+_DEFAULT_TEXT = 2048
+_TEXTS_PER_BATCH = 64
 
 
 class ComputeOptions(TypedDict, total=False):
@@ -99,7 +101,9 @@ def for_generation(model: ModelHandle, options: CacheOptions) -> native.llama_co
         if (value := dict(options)[name]) is not None:
             if model.rope_type == "none":
                 raise ValueError(f"{name} cannot be honoured: this model does not use RoPE")
-            setattr(params, name, constant("LLAMA_ROPE_SCALING_TYPE_", value) if isinstance(value, str) else value)
+            setattr(
+                params, name, constant("LLAMA_ROPE_SCALING_TYPE_", value) if isinstance(value, str) else value
+            )
     if options["rope_freq_scale"] not in (None, 1) and options["rope_scaling_type"] == "none":
         raise ValueError('rope_freq_scale cannot be honoured with rope_scaling_type="none"')
     if options["rope_freq_scale"] is not None and options["rope_scaling_type"] is None:
@@ -109,13 +113,21 @@ def for_generation(model: ModelHandle, options: CacheOptions) -> native.llama_co
     return params
 
 
+def embedding_length(model: ModelHandle, asked: int | None) -> int:
+    """The longest text. Past its training length a model's vectors are noise, or the engine aborts."""
+    trained = model.n_ctx_train or _DEFAULT_TEXT
+    if asked and asked > trained:
+        raise ValueError(f"n_ctx={asked} is more than the {trained} tokens that this model takes")
+    return asked or min(trained, _DEFAULT_TEXT)
+
+
 def for_embedding(
-    model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int, n_texts: int
+    model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int
 ) -> native.llama_context_params:
     """Every text must fit one micro-batch: the engine aborts on a longer one, or pools only its end."""
     params = _common(model, options)
     params.n_ctx = params.n_batch = params.n_ubatch = n_tokens
-    params.n_seq_max = min(n_texts, n_tokens)
+    params.n_seq_max = min(_TEXTS_PER_BATCH, n_tokens)
     params.embeddings = True
     params.pooling_type = constant("LLAMA_POOLING_TYPE_", pooling)
     return params

@@ -88,7 +88,9 @@ class GgufFile:
         shapes_out = ctypes.POINTER(native.ggml_context)()
         params = native.gguf_init_params(no_alloc=True, ctx=ctypes.pointer(shapes_out))
         with log.explained(LoadError, f"cannot load {path}: its header is truncated or damaged"):
-            header = _Header(required(native.gguf_init_from_file(os.fsencode(path), params)), native.gguf_free)
+            header = _Header(
+                required(native.gguf_init_from_file(os.fsencode(path), params)), native.gguf_free
+            )
         shapes = _Shapes(shapes_out, native.ggml_free)
 
         data, size = native.gguf_get_data_offset(header.pointer), path.stat().st_size

@@ -61,6 +61,8 @@ class ModelHandle(Handle[native.llama_model]):
         if layout.gpus:
             process.claim_compute()
         self.file, self.layout, self.options = file, layout, options
+        self.identity = object()  # the same in every handle to these weights
+        self.fingerprint = "" if dry or options["vocab_only"] else file.fingerprint()
         params = _params(layout, options, dry)
         params.progress_callback = native.llama_progress_callback(task.report)
         paths = (ctypes.c_char_p * len(file.paths))(*map(os.fsencode, file.paths))

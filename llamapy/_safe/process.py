@@ -13,7 +13,7 @@ from typing import NoReturn, Protocol
 from .. import _library, native
 from .._errors import ClosedError, Error
 
-_EXIT_GRACE = 10  # seconds
+EXIT_GRACE = 10  # seconds
 
 pid = os.getpid()
 exiting = False
@@ -95,7 +95,7 @@ def _stop() -> None:
         return
     for item in _items():
         item.close()
-    deadline = time.monotonic() + _EXIT_GRACE
+    deadline = time.monotonic() + EXIT_GRACE
     while library.calls_in_flight() and time.monotonic() < deadline:
         time.sleep(0.005)
 

@@ -34,14 +34,20 @@ class SamplingOptions(TypedDict, total=False):
         float | None, Option(None, "Drop tokens below this share of the best. By default 0.05.", 0, 1)
     ]
     typical_p: Annotated[float, Option(1.0, "Locally typical sampling; 1 is off.", 0, 1)]
-    top_n_sigma: Annotated[float, Option(0.0, "Keep logits within n deviations of the best; 0 is off.", 0, 1000)]
+    top_n_sigma: Annotated[
+        float, Option(0.0, "Keep logits within n deviations of the best; 0 is off.", 0, 1000)
+    ]
     xtc_probability: Annotated[float, Option(0.0, "How often XTC drops the likeliest tokens.", 0, 1)]
     xtc_threshold: Annotated[float, Option(0.1, "The probability above which XTC drops tokens.", 0, 0.5)]
     dynatemp_range: Annotated[float, Option(0.0, "How far entropy may move the temperature.", 0, 1000)]
     dynatemp_exponent: Annotated[float, Option(1.0, "The curve from entropy to temperature.", 0, 100)]
     repeat_last_n: Annotated[int, Option(64, "How many tokens the next three look back; -1 is all.", -1)]
-    repeat_penalty: Annotated[float, Option(1.0, "Divides the logits of recent tokens; 1 is off.", 0.001, 1000)]
-    frequency_penalty: Annotated[float, Option(0.0, "Subtracted for each recent use of a token.", -1000, 1000)]
+    repeat_penalty: Annotated[
+        float, Option(1.0, "Divides the logits of recent tokens; 1 is off.", 0.001, 1000)
+    ]
+    frequency_penalty: Annotated[
+        float, Option(0.0, "Subtracted for each recent use of a token.", -1000, 1000)
+    ]
     presence_penalty: Annotated[float, Option(0.0, "Subtracted once from each recent token.", -1000, 1000)]
     dry_multiplier: Annotated[float, Option(0.0, "The DRY penalty on repeated runs; 0 is off.", 0, 1000)]
     dry_base: Annotated[float, Option(1.75, "How fast that penalty grows with the run.", 1, 1000)]
@@ -121,7 +127,7 @@ def _biases(
         biases |= dict.fromkeys(vocab.eog, -math.inf)
     if sum(bias == -math.inf for bias in biases.values()) == vocab.n_tokens:
         raise ValueError("logit_bias forbids every token")
-    return (native.llama_logit_bias * len(biases))(*biases.items())
+    return (native.llama_logit_bias * len(biases))(*(native.llama_logit_bias(*row) for row in biases.items()))
 
 
 def _breakers(given: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":

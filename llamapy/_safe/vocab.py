@@ -27,13 +27,13 @@ _STACK_PER_CHARACTER = 1024
 _SHORT_TEXT = 128  # characters, which fit any thread's own stack
 _MIB = 2**20
 
-SPECIAL_TOKENS = ("bos", "eos", "eot", "sep", "nl", "pad", "mask")
-SPECIAL_TOKENS += ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep")
+SPECIAL_TOKENS = ["bos", "eos", "eot", "sep", "nl", "pad", "mask"]
+SPECIAL_TOKENS += ["fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep"]
 
 
 def token_array(tokens: Sequence[int]) -> ctypes.Array[ctypes.c_int32]:
     array = (ctypes.c_int32 * len(tokens))()
-    array[:] = tokens
+    array[:] = list(tokens)
     return array
 
 
@@ -160,7 +160,16 @@ class VocabHandle:
         forbidden = self.control if self.type in ("bpe", "spm") else frozenset()
         if forbidden.isdisjoint(tokens):
             return tokens
-        return [t for token in tokens for t in (self.spell(self.piece(token)) if token in forbidden else [token])]
+        return [
+            t for token in tokens for t in (self.spell(self.piece(token)) if token in forbidden else [token])
+        ]
+
+    def following(self, string: str) -> list[int]:
+        """Tokens for raw text that follows other tokens: no BOS, and no added space."""
+        lead = "\n" if self.adds_space else ""
+        tokens = self.tokenize(lead + text("the text", string), False, True)
+        start = self.tokenize(lead, False, False)
+        return tokens[len(start) :] if tokens[: len(start)] == start else self.continuation(string.encode())
 
     def continuation(self, data: bytes) -> list[int]:
         """Tokens for exactly these bytes in the middle of a text, where no space may be added."""

@@ -1,0 +1,48 @@
+"""LoRA adapters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from .._options import number
+from .._safe.adapter import AdapterHandle
+from .._safe.model import ModelHandle
+from .closing import Closing
+
+_MAX_SCALE = 1000
+
+
+class Adapter(Closing):
+    """A LoRA adapter, from `Model.adapter`: loaded once, never merged, and chosen by each context."""
+
+    def __init__(self, model: ModelHandle, path: Path) -> None:
+        self.path = path
+        self._weights = model.identity
+        self._handle = AdapterHandle(model, path)
+
+    def __repr__(self) -> str:
+        return f"<llamapy.Adapter {self.path.name}>"
+
+    def close(self) -> None:
+        """Give up this reference. Contexts that use the adapter keep it."""
+        self._handle.close()
+
+
+Adapters = Mapping[Adapter, float] | Iterable[Adapter] | None
+
+
+def scales_of(adapters: Adapters, weights: object) -> dict[Adapter, float]:
+    """Check that the adapters belong to `weights`. One without a scale has 1."""
+    scales = adapters if isinstance(adapters, Mapping) else dict.fromkeys(adapters or (), 1.0)
+    for adapter in scales:
+        if not isinstance(adapter, Adapter):
+            raise TypeError(f"adapters come from Model.adapter(path), and this is a {type(adapter).__name__}")
+        if adapter._weights is not weights:
+            raise ValueError(f"the adapter {adapter.path} was loaded for another Model")
+    return {a: number("an adapter's scale", scale, -_MAX_SCALE, _MAX_SCALE) for a, scale in scales.items()}
+
+
+def handles_of(scales: Mapping[Adapter, float]) -> dict[AdapterHandle, float]:
+    """References of their own, which closing an `Adapter` cannot take away. Raises `ClosedError`."""
+    return {adapter._handle.share(): scale for adapter, scale in scales.items()}

@@ -1,0 +1,158 @@
+"""A model: one copy of the weights, and the parent of contexts, embedders and adapters."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Annotated, Any
+
+from typing_extensions import Self, Unpack
+
+from .._files import StrPath, user_path
+from .._options import Option, resolve, takes
+from .._safe import background
+from .._safe.background import Task
+from .._safe.context import Memory
+from .._safe.context_params import CacheOptions
+from .._safe.gguf_file import GgufFile
+from .._safe.model import LoadOptions, ModelHandle
+from .._safe.vocab import VocabHandle
+from .._text.template import Message
+from .._text.tools import Tool
+from . import fitting
+from .adapter import Adapter
+from .closing import Closing
+from .context import Context, ContextOptions
+from .embedder import Embedder, EmbedderOptions
+from .placement import Placement, PlacementOptions
+from .progress import ProgressOption, reporting
+from .prompts import Chat, Prompts
+from .vocab import Vocab
+
+_QUICK = 1  # seconds. A load shorter than this shows no bar.
+
+
+class ModelOptions(PlacementOptions, LoadOptions, total=False):
+    """The keyword arguments of `Model`."""
+
+    chat_template: Annotated[str | None, Option(None, "Jinja source to use in place of the file's template.")]
+
+
+class _EstimateOptions(PlacementOptions, LoadOptions, CacheOptions, total=False):
+    pass
+
+
+class Model(Closing):
+    """The weights of a GGUF file, or of the shards that it is one of.
+
+    `progress` is True for a bar, or a function of the fraction loaded, which cancels by returning False.
+    Raises `FileNotFoundError`, `LoadError` and `DeviceError`. Methods raise `ClosedError` after `close`.
+    """
+
+    @takes(ModelOptions)
+    def __init__(self, path: StrPath, *, progress: ProgressOption = None, **options: Unpack[ModelOptions]):
+        checked, file = resolve(ModelOptions, options), GgufFile(user_path(path))
+
+        def load(task: Task) -> ModelHandle:
+            layout = fitting.choose_layout(file, checked, checked)
+            fitting.check_weights_fit(file, layout, checked)
+            return ModelHandle(file, layout, checked, task)
+
+        with reporting(progress, "Loading", _QUICK) as report:
+            self._handle = handle = background.run(load, report)
+        self._prompts = Prompts(VocabHandle(handle), handle.metadata, checked["chat_template"])
+
+        self.path: Path = file.paths[0]
+        self.metadata: Mapping[str, str] = MappingProxyType(handle.metadata)
+        self.vocab = Vocab(handle, self._prompts.vocab)
+        self.placement = Placement(handle.layer_devices, handle.device_bytes)
+        self.chat_template = self._prompts.source
+        self.architecture, self.description = handle.architecture, handle.description
+        self.n_params, self.size, self.n_vocab = handle.n_params, handle.size, len(self.vocab)
+        self.n_ctx_train, self.n_swa = handle.n_ctx_train, handle.n_swa
+        self.n_layer, self.n_embd, self.n_embd_out = handle.n_layer, handle.n_embd, handle.n_embd_out
+        self.n_head, self.n_head_kv = handle.n_head, handle.n_head_kv
+        self.rope_type, self.rope_freq_scale_train = handle.rope_type, handle.rope_freq_scale_train
+        self.has_encoder, self.has_decoder = handle.has_encoder, handle.has_decoder
+        self.is_recurrent, self.is_hybrid = handle.is_recurrent, handle.is_hybrid
+        self.is_diffusion, self.labels = handle.is_diffusion, handle.labels
+
+    @classmethod
+    @takes(ModelOptions)
+    def from_pretrained(
+        cls,
+        repo_or_folder: StrPath,
+        quant: str | None = None,
+        *,
+        revision: str | None = None,
+        progress: ProgressOption = True,
+        **options: Unpack[ModelOptions],
+    ) -> Self:
+        """Load from a Hugging Face repository or a folder.
+
+        Among GGUF files, `quant` picks by name. Llama and BERT safetensors are converted to `quant`, by
+        default "f16", once, and cached. Raises as `Model` does.
+        """
+        from . import hub  # slow to import
+
+        resolve(ModelOptions, options)  # before a long download
+        return cls(hub.locate(repo_or_folder, quant, revision, progress), progress=progress, **options)
+
+    def __repr__(self) -> str:
+        return f"<llamapy.Model {self.path.name}{', closed' if self.closed else ''}>"
+
+    @property
+    def closed(self) -> bool:
+        return self._handle.closed
+
+    def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds BOS and the like, if the model wants them. `parse_special` parses markers."""
+        self._handle.check_open()
+        return self._prompts.vocab.tokenize(text, bool(add_special), bool(parse_special))
+
+    def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """The text of these tokens, with control tokens' markers if `special`."""
+        self._handle.check_open()
+        return self._prompts.vocab.detokenize(self._prompts.vocab.check_all(tokens), bool(special))
+
+    def chat_tokens(
+        self,
+        messages: Iterable[Message],
+        tools: Iterable[Tool] | None = None,
+        *,
+        template_vars: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt that these messages become, ready for a reply. Raises `TemplateError`."""
+        self._handle.check_open()
+        return Chat(self._prompts, messages).offer(tools, template_vars).tokens()
+
+    @takes(ContextOptions)
+    def context(self, **options: Unpack[ContextOptions]) -> Context:
+        """A new context over these weights. Raises `DeviceError` if it does not fit in memory."""
+        return Context(self._handle, self._prompts, resolve(ContextOptions, options))
+
+    @takes(EmbedderOptions)
+    def embedder(self, **options: Unpack[EmbedderOptions]) -> Embedder:
+        """A new embedder, or reranker, over these weights. Raises `DeviceError` if it does not fit."""
+        return Embedder(self._handle, self._prompts.vocab, resolve(EmbedderOptions, options))
+
+    def adapter(self, path: StrPath) -> Adapter:
+        """Load a LoRA adapter in GGUF form. Raises `FileNotFoundError` and `LoadError`."""
+        return Adapter(self._handle, user_path(path))
+
+    def close(self) -> None:
+        """Give up this reference. The weights are freed once their contexts and adapters are closed too."""
+        self._handle.close()
+
+
+@takes(_EstimateOptions)
+def estimate(path: StrPath, **options: Unpack[_EstimateOptions]) -> dict[str, Memory]:
+    """The bytes that a model and one context would take on each device, without loading the weights.
+
+    Takes the options of both. Raises as `Model` does.
+    """
+    checked, file = resolve(_EstimateOptions, options), GgufFile(user_path(path))
+
+    def work(_task: Task) -> dict[str, Memory]:
+        return fitting.measure(file, fitting.choose_layout(file, checked, checked, checked), checked, checked)
+
+    return background.run(work)

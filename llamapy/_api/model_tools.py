@@ -1,0 +1,45 @@
+"""Makes GGUF files. Each appears whole or not at all, and never in place of its input."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .._files import StrPath, user_path
+from .._safe import quantize as quantizer
+from .progress import ProgressOption, reporting
+
+
+def quantize(
+    source: StrPath, target: StrPath, quant: str, *, requantize: bool = False, progress: ProgressOption = None
+) -> Path:
+    """Write the GGUF file `source` to `target` as `quant`, such as "q4_k_m".
+
+    Weights that are already quantized lose more quality, and so need `requantize`. Raises `LoadError`.
+    """
+    path = user_path(target)
+    with reporting(progress, "Quantizing") as report:
+        quantizer.quantize(user_path(source), path, quant, bool(requantize), report)
+    return path
+
+
+def convert(
+    source: StrPath,
+    target: StrPath,
+    quant: str = "f16",
+    *,
+    revision: str | None = None,
+    progress: ProgressOption = None,
+) -> Path:
+    """Convert Llama or BERT safetensors, in a folder or on the hub, to the GGUF file `target`.
+
+    Raises `LoadError`, which names whatever cannot be converted exactly.
+    """
+    from .. import _convert  # these two are slow to import
+    from .hub import Source
+
+    path, quant = user_path(target), quantizer.check_quant(quant)
+    found = Source(source, revision, progress)
+    folder = found.checkpoint()
+    with reporting(progress, "Converting") as report:
+        _convert.convert(folder, path, quant, found.name, report)
+    return path

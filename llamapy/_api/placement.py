@@ -1,0 +1,199 @@
+"""Checks where the user wants the weights, and reports where the engine put them."""
+
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from typing_extensions import TypedDict
+
+from .. import native
+from .._options import Option, text
+from .._safe import workers
+from .._safe.context_params import MAX_N_CTX
+from .._safe.devices import Backend, default_gpus
+from .._safe.gguf_file import GgufFile
+from .._safe.model import Layout, SplitMode
+from .devices import DeviceLike, describe, find, find_all, refusal
+
+ALL_LAYERS = 2**16
+
+_BAR_WIDTH = 24
+
+
+class PlacementOptions(TypedDict, total=False):
+    n_gpu_layers: Annotated[
+        int | Literal["all", "auto"],
+        Option("auto", "Layers on GPUs, the output layer counted. -1 is all; auto is as many as fit.", -1),
+    ]
+    devices: Annotated[
+        Sequence[DeviceLike] | str | None, Option(None, "The GPUs to use. By default this machine's.")
+    ]
+    tensor_split: Annotated[
+        Sequence[float] | np.ndarray[Any, Any] | Mapping[Any, float] | None,
+        Option(None, "Each GPU's share of the layers. By default, in proportion to free memory."),
+    ]
+    split_mode: Annotated[
+        SplitMode | None, Option(None, "How to split across GPUs. By default layer, or none with main_gpu.")
+    ]
+    main_gpu: Annotated[
+        DeviceLike | None,
+        Option(
+            None,
+            "The one GPU of split_mode none, or the main one of row. An index counts in devices.",
+            -math.inf,
+        ),
+    ]
+    tensor_overrides: Annotated[
+        Mapping[str, DeviceLike] | None,
+        Option(None, "Regular expressions over tensor names, and the device for those that they match."),
+    ]
+    fit_ctx: Annotated[
+        int | None,
+        Option(None, "The n_ctx that auto leaves room for. By default a default context's.", 1, MAX_N_CTX),
+    ]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the weights are: a device for each layer, the output layer last, and the bytes on each."""
+
+    layers: tuple[str, ...]
+    bytes: dict[str, int]
+
+    def __str__(self) -> str:
+        rows = [("device", "layers", "count", "MiB", "")]
+        total = sum(self.bytes.values()) or 1
+        for name in dict.fromkeys([*self.layers, *self.bytes]):
+            held = [index for index, device in enumerate(self.layers) if device == name]
+            size = self.bytes.get(name, 0)
+            bar = ("#" * round(_BAR_WIDTH * size / total)).ljust(_BAR_WIDTH, ".")
+            rows.append((name, _ranges(held), str(len(held)), f"{size / 2**20:,.1f}", bar))
+        a, b, c, d = (max(len(row[column]) for row in rows) for column in range(4))
+        return "\n".join(f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]}".rstrip() for r in rows)
+
+
+def _ranges(indices: list[int]) -> str:
+    runs = ([i for _, i in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"
+
+
+def names_gpus(options: PlacementOptions) -> bool:
+    """Whether the options ask for GPUs, so that running without any would ignore them."""
+    given = (options["tensor_split"], options["main_gpu"])
+    named = any(backend.is_gpu for backend in find_all(options["devices"] or ()))
+    return named or any(value is not None for value in given) or options["split_mode"] in ("row", "tensor")
+
+
+def plan(file: GgufFile, options: PlacementOptions) -> Layout:
+    """The layout, with all layers offloaded for "auto". Raises `DeviceError` for what cannot be honoured."""
+    asked = options["n_gpu_layers"]
+    layers = asked if isinstance(asked, int) and 0 <= asked < ALL_LAYERS else ALL_LAYERS
+    mode = options["split_mode"] or ("layer" if options["main_gpu"] is None else "none")
+    shares = _shares(options)
+    overrides = _overrides(file, options["tensor_overrides"] or {})
+    targets = {backend.name: backend for _, backend in overrides if backend.is_gpu}
+    if not shares and (asked not in ("auto", 0) or names_gpus(options)):
+        raise refusal("the options ask for layers on a GPU, but there is none to use")
+    if layers == 0 and options["tensor_split"] is not None:
+        raise refusal("tensor_split has no layers to share out with n_gpu_layers=0")
+
+    main = _main_gpu(options, mode, list(shares))
+    if mode == "none" and shares:
+        if options["tensor_split"] is not None:
+            raise refusal('tensor_split cannot be honoured with split_mode="none", which uses one GPU')
+        shares = {main or next(iter(shares)): None}
+    if layers == 0 and not names_gpus(options):
+        shares = {}  # or the engine would still set each GPU up, and send it prompts
+    shares = {gpu: share for gpu, share in shares.items() if share != 0 or gpu is main}
+    free = {gpu: describe(gpu).memory_free for gpu in [*shares, *targets.values()]}  # also checks each worker
+    weights = {gpu: (free[gpu] or 1) if share is None else share for gpu, share in shares.items()}
+    weights |= {gpu: 0.0 for name, gpu in targets.items() if all(name != other.name for other in weights)}
+    gpus, largest = tuple(weights), max(weights.values(), default=0) or 1
+    _check_mode(mode, gpus, len(shares))
+    return Layout(
+        gpus=gpus,
+        n_gpu_layers=layers if shares else 0,
+        shares=tuple(weight / largest for weight in weights.values()),
+        split_mode="layer" if mode == "none" else mode,  # the others have been left out, or given no share
+        main_gpu=gpus.index(main) if main in gpus else 0,
+        overrides=overrides,
+    )
+
+
+def _shares(options: PlacementOptions) -> dict[Backend, float | None]:
+    """The GPUs in play, and each one's share if the user has set them."""
+    split, named, main = options["tensor_split"], options["devices"], options["main_gpu"]
+    if named is not None:
+        gpus = find_all(named)
+    elif isinstance(split, Mapping):
+        gpus = find_all(split)
+    else:  # a worker takes part only if an option reaches it
+        gpus = default_gpus() + (workers.connected() if split is not None or main is not None else [])
+    if not any(gpu.is_gpu for gpu in gpus) and split is None:
+        return {}
+    if not all(gpu.is_gpu for gpu in gpus):
+        raise refusal("only GPUs can be split across; n_gpu_layers leaves the other layers on the CPU")
+    if split is None:
+        return dict.fromkeys(gpus)
+
+    values = (
+        list(split.values()) if isinstance(split, Mapping) else np.ravel(np.array(split, object)).tolist()
+    )
+    if not all(isinstance(value, numbers.Real) and not isinstance(value, bool) for value in values):
+        raise TypeError(f"tensor_split must hold numbers, not {values!r}")
+    if not all(0 <= value < 1e30 for value in values) or not any(values):
+        raise refusal(f"tensor_split needs finite shares, none negative and not all zero, not {values}")
+    if len(values) > len(gpus):
+        raise refusal(f"tensor_split has {len(values)} shares, but there are {len(gpus)} GPUs to use")
+    owners = [gpu.name for gpu in (find_all(split) if isinstance(split, Mapping) else gpus)]
+    given = dict(zip(owners, map(float, values), strict=False))
+    if strangers := given.keys() - {gpu.name for gpu in gpus}:
+        raise refusal(f"tensor_split names {strangers.pop()}, which is not in devices")
+    return {gpu: given.get(gpu.name, 0.0) for gpu in gpus}
+
+
+def _main_gpu(options: PlacementOptions, mode: SplitMode, gpus: list[Backend]) -> Backend | None:
+    wanted = options["main_gpu"]
+    if wanted is None:
+        return None
+    if mode not in ("none", "row"):
+        raise refusal(f'main_gpu has no effect with split_mode="{mode}"')
+    for index, gpu in enumerate(gpus):
+        if index == wanted if isinstance(wanted, int) else gpu.name == find(wanted).name:
+            return gpu
+    raise refusal(f"main_gpu={wanted!r} is not one of the GPUs in use, {[gpu.name for gpu in gpus]}")
+
+
+def _check_mode(mode: SplitMode, gpus: tuple[Backend, ...], with_layers: int) -> None:
+    if len(gpus) > native.llama_max_devices():
+        raise refusal(f"the engine can use {native.llama_max_devices()} GPUs, not {len(gpus)}")
+    # The engine would quietly split by layer instead.
+    if mode == "row" and (lacking := [gpu.name for gpu in gpus if not gpu.splits_rows]):
+        raise refusal(f'the backend of {lacking[0]} lacks split_mode="row"')
+    if mode == "tensor" and with_layers < len(gpus):
+        raise refusal('tensor_overrides cannot add a GPU to split_mode="tensor"')
+
+
+def _overrides(file: GgufFile, given: Mapping[str, DeviceLike]) -> tuple[tuple[str, Backend], ...]:
+    """Match here, and give the engine exact names: it would not say that a pattern matches nothing."""
+    # A tied output head is a second copy of the embeddings, and goes by their name.
+    names = {name: name for name in file.tensors}
+    if "token_embd.weight" in names:
+        names.setdefault("output.weight", "token_embd.weight")
+    chosen: dict[str, Backend] = {}
+    for pattern, device in given.items():
+        try:
+            search = re.compile(text("a pattern of tensor_overrides", pattern)).search
+        except re.error as error:
+            raise ValueError(f"tensor_overrides has an invalid pattern, {pattern!r}: {error}") from None
+        backend, matched = find(device), [actual for name, actual in names.items() if search(name)]
+        if not matched:
+            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names)
+            raise refusal(f"tensor_overrides has {pattern!r}, which matches none of {', '.join(kinds)}")
+        chosen = dict.fromkeys(matched, backend) | chosen  # the first pattern wins
+    return tuple(("^" + re.sub(r"[^\w]", r"\\\g<0>", name) + "$", to) for name, to in chosen.items())

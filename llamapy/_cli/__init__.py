@@ -1,0 +1,78 @@
+"""The `llamapy` command, on the public API alone."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import llamapy
+
+from . import commands, inputs, run
+
+_COMMANDS = {
+    "run": ("stream a reply to a prompt, or chat", run.declare, run.run),
+    "embed": ("embed one text per line, as JSON lines", commands.declare_embed, commands.embed),
+    "info": ("describe the engine, or a model and its placement", commands.declare_info, commands.info),
+    "devices": ("list the devices", inputs.add_workers, commands.devices),
+    "worker": ("serve this machine's devices to another", commands.declare_worker, commands.worker),
+    "quantize": ("quantize a GGUF file", commands.declare_quantize, commands.quantize),
+    "convert": ("convert safetensors to GGUF", commands.declare_convert, commands.convert),
+}
+_INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports the signals
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def _parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    listing = "\n".join(f"  {name:10}{summary}" for name, (summary, _, _) in _COMMANDS.items())
+    top = _Parser(
+        "llamapy", epilog=f"commands:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    top.add_argument("--version", action="version", version=f"llamapy {llamapy.__version__}")
+    top.add_argument("command", metavar="COMMAND", choices=_COMMANDS)
+    name = top.parse_args(words[:1] or ["--help"]).command
+
+    # Not a subparser, which cannot take flags between MODEL and PROMPT.
+    summary, declare, _ = _COMMANDS[name]
+    parser = _Parser(f"llamapy {name}", description=summary, allow_abbrev=False)
+    parser.add_argument("-v", "--verbose", action="store_true", help="show llama.cpp's log")
+    declare(parser)
+    return name, parser.parse_intermixed_args(words[1:])
+
+
+def _say(message: object, *_where: Any, **_file: Any) -> None:
+    print("llamapy:", *str(message).split(), file=sys.stderr)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    name, arguments = _parse(sys.argv[1:] if words is None else words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    if arguments.verbose:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("llamapy").setLevel(logging.DEBUG)
+    warnings.showwarning = _say
+    try:
+        _COMMANDS[name][2](arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+        return _BROKEN_PIPE
+    except OSError as error:
+        _say(f"{error.strerror}: {error.filename}" if error.filename else error)
+        return 1
+    except (llamapy.Error, ValueError, TypeError) as error:
+        _say(error)
+        return 1
+    return 0

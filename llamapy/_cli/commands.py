@@ -1,0 +1,170 @@
+"""The commands that inspect, embed, serve and make files. Each has a function that declares its flags."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+import llamapy
+
+from . import flags, inputs
+
+_LINES_AT_ONCE = 1024
+_MIB = 2**20
+
+
+def _table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _mib(size: int) -> str:
+    return f"{size / _MIB:,.0f} MiB"
+
+
+def devices(arguments: argparse.Namespace) -> None:
+    inputs.connect(arguments)
+    rows = [
+        (d.name, d.kind, _mib(d.memory_free), _mib(d.memory_total), d.description) for d in llamapy.devices()
+    ]
+    _table([("name", "kind", "free", "total", "description"), *rows])
+
+
+def declare_info(parser: argparse.ArgumentParser) -> None:
+    inputs.add_model(parser, optional=True)
+    parser.add_argument("--metadata", action="store_true", help="also print all of the model's metadata")
+
+
+def info(arguments: argparse.Namespace) -> None:
+    if arguments.model is None:
+        _engine_info()
+        print()
+        devices(arguments)
+        return
+    with inputs.open_model(arguments) as model:
+        _table(
+            [
+                ("file", model.path),
+                ("model", model.description),
+                ("parameters", f"{model.n_params:,}"),
+                ("size", _mib(model.size)),
+                ("layers", model.n_layer),
+                ("embedding", model.n_embd),
+                ("heads", f"{model.n_head} ({model.n_head_kv} for keys and values)"),
+                ("trained context", f"{model.n_ctx_train:,} tokens"),
+                ("vocabulary", f"{model.n_vocab:,} tokens ({model.vocab.type})"),
+                ("chat template", "yes" if model.chat_template else "no"),
+            ]
+        )
+        print(f"\n{model.placement}\n")
+        _engine_info()
+        if arguments.metadata:
+            print()
+            _table(
+                (key, json.dumps(value, ensure_ascii=False)) for key, value in sorted(model.metadata.items())
+            )
+
+
+def _engine_info() -> None:
+    engine = llamapy.engine()
+    route = {
+        "source": "built from source",
+        "prefix": "installed separately",
+        "conda-forge": "conda-forge's build, the slow fallback: no vector instructions and no RPC",
+    }[engine.route]
+    _table(
+        [
+            ("llamapy", llamapy.__version__),
+            ("llama.cpp", f"{engine.version}, {route}"),
+            ("prefix", engine.prefix),
+            ("backends", ", ".join(engine.backends)),
+            ("CPU features", " ".join(engine.cpu_features) or "none"),
+        ]
+    )
+
+
+def declare_embed(parser: argparse.ArgumentParser) -> None:
+    inputs.add_model(parser)
+    parser.add_argument(
+        "file", metavar="FILE", nargs="?", default="-", help="one text per line; by default stdin"
+    )
+    parser.add_argument("--no-normalize", action="store_true", help="do not scale the vectors to length 1")
+    flags.add(parser, llamapy.EmbedderOptions)
+
+
+def embed(arguments: argparse.Namespace) -> None:
+    with (
+        inputs.opened(arguments.file) as file,
+        inputs.open_model(arguments) as model,
+        model.embedder(**flags.given(arguments, llamapy.EmbedderOptions)) as embedder,
+    ):
+        lines = ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+        while batch := dict(itertools.islice(lines, _LINES_AT_ONCE)):
+            try:
+                vectors = embedder.embed(batch.values(), normalize=not arguments.no_normalize)
+            except llamapy.ContextFullError:
+                sizes = {
+                    number: len(model.tokenize(text, parse_special=False)) for number, text in batch.items()
+                }
+                number = next(number for number, size in sizes.items() if size > embedder.n_ctx)
+                raise llamapy.ContextFullError(
+                    f"line {number} has {sizes[number]} tokens, but the limit is {embedder.n_ctx}; "
+                    "--truncate cuts it"
+                ) from None
+            for text, vector in zip(batch.values(), vectors, strict=True):
+                values = [float(str(value)) for value in vector]  # float32's own digits, and no more
+                print(json.dumps({"text": text, "embedding": values}, ensure_ascii=False))
+
+
+def declare_worker(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-p", "--port", type=int, default=50052, help="0 picks a free one (default: 50052)")
+    parser.add_argument("-H", "--host", default="127.0.0.1", help="anyone who can reach it can run code here")
+    parser.add_argument(
+        "-dev", "--device", type=flags.devices, metavar="A,B", help="by default the GPUs, or the CPU"
+    )
+    parser.add_argument("-t", "--threads", type=int, metavar="N", help="CPU threads")
+
+
+def worker(arguments: argparse.Namespace) -> None:
+    llamapy.serve(
+        arguments.port,
+        host=arguments.host,
+        devices=arguments.device,
+        n_threads=arguments.threads,
+        ready=lambda address: print(f"listening on {address}", file=sys.stderr, flush=True),
+    )
+
+
+def declare_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="INPUT", help="a GGUF file")
+    parser.add_argument("target", metavar="OUTPUT")
+    parser.add_argument("quant", metavar="QUANT", help="such as q8_0 or q4_k_m")
+    parser.add_argument(
+        "--allow-requantize", action="store_true", help="take weights that are already quantized"
+    )
+
+
+def quantize(arguments: argparse.Namespace) -> None:
+    again, bar = arguments.allow_requantize, sys.stderr.isatty()
+    print(
+        llamapy.quantize(arguments.source, arguments.target, arguments.quant, requantize=again, progress=bar)
+    )
+
+
+def declare_convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="INPUT", help="a folder or hub name of Llama or BERT safetensors")
+    parser.add_argument("target", metavar="OUTPUT")
+    parser.add_argument("-q", "--quant", default="f16", help="(default: f16)")
+    parser.add_argument("--revision", help="the repository's branch, tag or commit")
+
+
+def convert(arguments: argparse.Namespace) -> None:
+    revision, bar = arguments.revision, sys.stderr.isatty()
+    print(
+        llamapy.convert(arguments.source, arguments.target, arguments.quant, revision=revision, progress=bar)
+    )

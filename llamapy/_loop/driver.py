@@ -1,0 +1,172 @@
+"""The only thread that touches a context. It runs while there is work, and callers wait on their jobs."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from .._errors import ClosedError, ContextFullError, Error
+from .._safe import process
+from .._safe.batch import BatchHandle
+from .._safe.context import ContextHandle
+from .._safe.hooks import Hooks
+from . import cores
+from .jobs import Job
+from .outbox import wake
+from .scheduler import Scheduler
+
+MAX_QUEUE = 65_536  # requests that wait on one context
+
+_LINGER = 0.5  # seconds. A thread keeps a pool of compute threads, so an idle context should have neither.
+
+
+class Driver:
+    """Owns `context`. Its public methods may be called from any thread."""
+
+    def __init__(self, context: ContextHandle, n_threads: int | None, hooks: Hooks | None) -> None:
+        self.context = context
+        self._batch = BatchHandle(context)
+        self._scheduler = Scheduler(context)
+        self._n_threads, self._hooks = n_threads, hooks
+        # Takes no lock to put to, so finalizers may. None says to look for cancelled jobs.
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._starting = threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._worth_aborting: Collection[Job] = ()
+        self._cancellations = self.closed = False
+        process.close_at_exit(self)
+
+    def check_open(self) -> None:
+        if self.closed:
+            process.raise_closed("context")
+
+    def submit(self, job: Job) -> None:
+        """Raises `ClosedError` and `ContextFullError`."""
+        process.claim_compute()
+        with self._starting:
+            self.check_open()
+            if self._thread is threading.current_thread():
+                raise Error("a hook cannot use its own context, which is waiting for the hook")
+            if len(self._scheduler.waiting) + self._inbox.qsize() >= MAX_QUEUE:
+                raise ContextFullError(f"{MAX_QUEUE:,} requests are already waiting on this context")
+            self._thread = self._thread or process.start_thread("context", self._serve)
+            self._inbox.put(job)
+
+    def cancel(self, job: Job) -> None:
+        if job.done or job.cancelled:
+            return
+        job.cancelled = True
+        self._inbox.put(None)
+        running = self._worth_aborting
+        if job in running and all(each.cancelled for each in running):
+            self._batch.cancel()
+
+    def complete(self, job: Job) -> None:
+        """Submit a job and wait for it. If the wait is interrupted, the job is cancelled."""
+        try:
+            self.submit(job)
+            job.outbox.take()
+        finally:
+            self.cancel(job)
+        raise_failure(job)
+
+    def close(self) -> None:
+        self.closed = True
+        self._batch.cancel()
+        self._inbox.put(None)
+        thread = self._thread
+        try:
+            if thread and thread is not threading.current_thread():
+                thread.join(process.EXIT_GRACE if process.exiting else None)
+        finally:
+            self._batch.close()
+            self.context.close()
+
+    def _serve(self) -> None:
+        with self._starting:
+            if self._thread is not threading.current_thread():  # Ctrl-C came while it was being started
+                return
+        while True:
+            with suppress(queue.Empty):
+                self._receive(self._inbox.get(timeout=0 if self.closed else _LINGER))
+                self._work()
+                continue
+            with self._starting:
+                if self._inbox.empty():
+                    self._thread = None
+                    return
+
+    def _receive(self, job: Job | None) -> None:
+        if job:
+            self._scheduler.add(job)
+        self._cancellations |= job is None or job.cancelled
+
+    def _work(self) -> None:
+        scheduler = self._scheduler
+        with cores.sharing(self._n_threads) as n_threads:
+            while scheduler.running or scheduler.waiting or scheduler.touched:
+                try:
+                    self._step(n_threads)
+                except BaseException as error:
+                    self._fail_all(error)
+                self._wake()
+
+    def _wake(self) -> None:
+        touched = self._scheduler.touched
+        wake([job.outbox for job in touched])
+        touched.clear()
+
+    def _step(self, n_threads: Callable[[], int]) -> None:
+        scheduler = self._scheduler
+        for _ in range(self._inbox.qsize()):
+            self._receive(self._inbox.get())
+        if self.closed:
+            raise ClosedError
+        if self._cancellations:
+            self._cancellations = False
+            scheduler.drop_cancelled()
+        if scheduler.changed:
+            scheduler.admit()
+            self._wake()
+        runs = scheduler.plan()
+        if not runs:
+            return
+        self.context.set_threads(n_threads())
+        # A step of single tokens is soon over, and an abort costs recurrent models their cache.
+        if any(len(run.tokens) > 1 for run in runs.values()):
+            self._worth_aborting = runs
+        try:
+            sampled = self._batch.run(list(runs.values()))
+            if self._hooks:
+                self._hooks.raise_failure()
+        except BaseException as error:
+            scheduler.roll_back(runs)
+            for job in runs:
+                scheduler.end(job, error)
+            return
+        finally:
+            self._worth_aborting = ()
+        if sampled is None:
+            scheduler.roll_back(runs)
+        else:
+            scheduler.advance(runs, sampled)
+
+    def _fail_all(self, error: BaseException) -> None:
+        """After a close, or a failure that no one job caused, leave nobody waiting and nothing cached."""
+        old, self._scheduler = self._scheduler, Scheduler(self.context)
+        failure = ClosedError() if self.closed else error
+        for job in (*old.running, *old.waiting):
+            job.finish(failure)
+        wake([job.outbox for job in (*old.running, *old.waiting, *old.touched)])
+        if not self.closed:
+            with suppress(Error, SystemExit):
+                self.context.clear(range(self.context.n_seq_max))
+
+
+def raise_failure(job: Job) -> None:
+    if isinstance(job.error, ClosedError):
+        process.raise_closed("context")
+    if job.error:
+        raise job.error

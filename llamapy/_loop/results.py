@@ -1,0 +1,104 @@
+"""What generation and scoring return."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._text.tools import ToolCall, as_message
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model's raw logits, and the likeliest tokens', best first."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Counts of tokens. `cached_tokens` are those of the prompt that did not have to be evaluated."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds spent waiting for a place, from then to the first token, and from then to the last."""
+
+    queued: float
+    prompt: float
+    generation: float
+
+
+@dataclass(slots=True)
+class Chunk:
+    """What one step added to a reply. Only the last has a `finish_reason`, and any `tool_calls`."""
+
+    text: str
+    tokens: list[int]
+    reasoning: str
+    logprobs: list[Logprob] | None
+    tool_calls: list[ToolCall]
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole reply. `tokens` include those of a stop string, but not the token that ends a generation.
+
+    `parsed` is the value of a reply to a `schema`, and None if that was cut short.
+    """
+
+    text: str
+    tokens: list[int] = field(repr=False)
+    finish_reason: FinishReason
+    usage: Usage
+    timings: Timings = field(repr=False, compare=False)
+    logprobs: list[Logprob] | None = field(repr=False)
+    parsed: Any
+    tool_calls: list[ToolCall]
+    reasoning: str | None
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an OpenAI-style message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [as_message(call) for call in self.tool_calls]
+        return message
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """`logprobs[i]` is that of `tokens[i + 1]`, given those before it. The first token has none."""
+
+    tokens: list[int] = field(repr=False)
+    logprobs: NDArray[np.float32]
+
+    @property
+    def perplexity(self) -> float:
+        mean = float(self.logprobs.mean(dtype=np.float64))
+        return math.exp(-mean) if mean > -700 else math.inf
+
+
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    with np.errstate(invalid="ignore"):
+        shifted: NDArray[np.float32] = logits - logits.max()
+        shifted -= np.log(np.exp(shifted).sum())
+    return shifted

@@ -1,0 +1,60 @@
+"""Finds markers in text that arrives in pieces. How it is cut into pieces never changes the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class Scanner:
+    """Passes text through up to the first marker, holding back whatever may yet become one."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self._markers = tuple(markers)
+        self._held = ""
+
+    def feed(self, text: str) -> tuple[str, str | None, str]:
+        """Return the text before the first marker to end, that marker if any, and the text after it."""
+        if not self._markers:
+            return text, None, ""
+        text, self._held = self._held + text, ""
+        found = [(start + len(m), start) for m in self._markers if (start := text.find(m)) >= 0]
+        if found:
+            end, start = min(found)
+            return text[:start], text[start:end], text[end:]
+        cut = min(_possible_start(text, marker) for marker in self._markers)
+        self._held = text[cut:]
+        return text[:cut], None, ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _possible_start(text: str, marker: str) -> int:
+    start = max(0, len(text) - len(marker))
+    while (start := text.find(marker[0], start)) >= 0:
+        if marker.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)
+
+
+class Trimmer:
+    """Holds back white space until text follows it. With `leading`, drops any before the first text."""
+
+    def __init__(self, leading: bool) -> None:
+        self._leading = leading
+        self._held: list[str] = []
+
+    def feed(self, text: str) -> str:
+        if self._leading:
+            text = text.lstrip()
+            self._leading = not text
+        body = text.rstrip()
+        ready = self.flush() + body if body else ""
+        self._held.append(text[len(body) :])
+        return ready
+
+    def flush(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)

@@ -1,0 +1,85 @@
+"""JSON Schemas, from users' dicts, classes and functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._errors import GrammarError
+from .plain import plain, strict_json
+
+MAX_SCHEMA = 2**20  # characters
+
+Schema = Mapping[str, Any] | type
+
+_ONE_SCHEMA = ("items", "additionalProperties")
+_LISTS = ("anyOf", "prefixItems")
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_COMBINING = ("$ref", "anyOf", "allOf", "oneOf")
+
+
+@functools.lru_cache(maxsize=128)
+def _adapter(source: Any) -> Any:
+    import pydantic  # slow to import, and most programs never need it
+
+    return pydantic.TypeAdapter(source)
+
+
+def schema_of(source: Callable[..., Any]) -> dict[str, Any]:
+    """The schema of a class, or of a function's parameters. Raises `TypeError`."""
+    import pydantic
+
+    class Untitled(pydantic.json_schema.GenerateJsonSchema):
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False  # titles only repeat the names, and cost tokens in a prompt
+
+    try:
+        return dict(_adapter(source).json_schema(schema_generator=Untitled))
+    except (pydantic.PydanticUserError, NameError) as error:
+        raise TypeError(f"cannot make a JSON Schema of {source!r}: {error}") from None
+
+
+def resolve(schema: Schema) -> tuple[dict[str, Any], Callable[[str], Any]]:
+    """The JSON Schema, and the function that parses a reply to it. Raises `GrammarError` and `TypeError`."""
+    if isinstance(schema, type):
+        return checked(schema_of(schema)), _adapter(schema).validate_json
+    return checked(schema), strict_json.decode
+
+
+def checked(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that allows no invented keys in objects that list theirs. Raises `GrammarError`."""
+    try:
+        copy: dict[str, Any] = plain("the schema", schema, MAX_SCHEMA)
+    except ValueError as error:
+        raise GrammarError(str(error)) from None
+    copy.pop("x-guidance", None)  # it could tell the compiler to skip keywords
+    if not _combines(copy):
+        _close(copy)
+    return copy
+
+
+def _combines(node: Any) -> bool:
+    """Whether one object may be described by several schemas, whose keys add up."""
+    if isinstance(node, list):
+        return any(map(_combines, node))
+    if not isinstance(node, dict):
+        return False
+    mixed = any(key in node for key in _COMBINING) and ("properties" in node or "required" in node)
+    return "allOf" in node or mixed or any(map(_combines, node.values()))
+
+
+def _close(node: Any) -> None:
+    if not isinstance(node, dict):
+        return
+    keys, required = node.get("properties"), node.get("required", [])
+    listed = (
+        isinstance(keys, dict) and isinstance(required, list) and all(str(key) in keys for key in required)
+    )
+    if keys and listed and "minProperties" not in node:
+        node.setdefault("additionalProperties", False)
+    children = [node.get(key) for key in _ONE_SCHEMA]
+    children += [child for key in _LISTS if isinstance(node.get(key), list) for child in node[key]]
+    children += [child for key in _MAPS if isinstance(node.get(key), dict) for child in node[key].values()]
+    for child in children:
+        _close(child)

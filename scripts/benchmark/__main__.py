@@ -1,0 +1,167 @@
+"""Runs each case in interleaved rounds, each contender in its own process, and reports medians."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import llamapy
+
+from . import chart
+from . import workload as work
+
+BARE, OURS, PEER, SERVER = "bare loop", "llamapy", "llama-cpp-python", "xllamacpp"
+PEER_FLASH = f"{PEER}, flash attention"
+_SETTLE = 0.05  # seconds, for the last contender's compute threads to stop spinning
+
+
+class Case(NamedTuple):
+    """The first contender is the baseline. `targets` are llamapy's least speed against each."""
+
+    title: str
+    unit: str
+    contenders: tuple[str, ...]
+    targets: dict[str, float]
+    slow: bool = False
+
+
+CASES = {
+    "generate": Case("One stream", "tokens/s", (BARE, OURS, PEER, SERVER), {BARE: 0.98}),
+    "prompt": Case("Prompt of 512 tokens", "tokens/s", (BARE, OURS, PEER, SERVER), {BARE: 0.98}),
+    "threads": Case("8 streams from threads", "tokens/s", (BARE, OURS, PEER, SERVER), {BARE: 0.95}),
+    "tasks": Case("8 streams from asyncio", "tokens/s", (BARE, OURS), {BARE: 0.95}),
+    "schema": Case("Five-field schema", "tokens/s", (BARE, OURS, PEER), {BARE: 1.3}),
+    "shared": Case("16 requests, one 1,000-token system prompt", "s", (PEER, OURS, SERVER), {}, slow=True),
+    "embed": Case("256 sentences, MiniLM", "texts/s", (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}),
+}
+
+
+class Process:
+    def __init__(self, python: str, module: str, setup: work.Setup) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - lives as long as the process
+        command = [python, "-m", f"benchmark.{module}", json.dumps(asdict(setup))]
+        pipe = subprocess.PIPE
+        self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
+
+    def ask(self, case: str) -> tuple[Any, float]:
+        time.sleep(_SETTLE)
+        print(case, file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            self._log.seek(0)
+            sys.exit(f"{self._process.args[2]} failed:\n{self._log.read()[-3000:]}")
+        result, seconds = json.loads(line)
+        return result, seconds
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def measure(name: str, processes: dict[str, Process], rounds: int) -> dict[str, list[tuple[Any, float]]]:
+    """The first round only warms up. The order turns, so that drift favours nobody."""
+    contenders = CASES[name].contenders
+    results: dict[str, list[tuple[Any, float]]] = {contender: [] for contender in contenders}
+    for turn in range(rounds + 1):
+        for contender in contenders[:: -1 if turn % 2 else 1]:
+            process, case = (PEER, "embed_flash") if contender == PEER_FLASH else (contender, name)
+            results[contender].append(processes[process].ask(case))
+    return {contender: rows[1:] for contender, rows in results.items()}
+
+
+def report(name: str, results: dict[str, list[tuple[Any, float]]], missed: list[str]) -> dict[str, float]:
+    case = CASES[name]
+    speeds = {
+        c: [(1 if case.unit == "s" else n) / seconds for n, seconds in rows] for c, rows in results.items()
+    }
+
+    def ratio(contender: str, baseline: str) -> float:
+        return median(a / b for a, b in zip(speeds[contender], speeds[baseline], strict=True))
+
+    print(f"\n{case.title}")
+    for contender, rows in results.items():
+        seconds = median(seconds for _, seconds in rows)
+        figure = seconds if case.unit == "s" else median(speeds[contender])
+        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{ratio(contender, case.contenders[0]):6.3f}"
+        if name == "schema" and contender != BARE:
+            line += f"  {1000 * seconds / work.OBJECTS:.0f} ms and {rows[0][0] / work.OBJECTS:.0f} tokens per object"
+        if name == "shared" and contender == OURS:
+            line += f"  {rows[0][0]:,} prompt tokens evaluated"
+        print(line)
+    for baseline, target in case.targets.items():
+        check(
+            f"{ratio(OURS, baseline):.3f} of {baseline}; target {target}",
+            ratio(OURS, baseline) >= target,
+            missed,
+        )
+    return {contender: ratio(contender, case.contenders[0]) for contender in case.contenders[1:]}
+
+
+def check(line: str, met: bool, missed: list[str]) -> None:
+    print(f"  {'met' if met else 'MISSED'}: {line}", flush=True)
+    missed += [] if met else [line]
+
+
+def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[str]:
+    missed: list[str] = []
+    if "memory" in arguments.cases:  # first, while the heaps hold nothing that they could reuse
+        ours, peers = (processes[contender].ask("memory")[0] for contender in (OURS, PEER))
+        print(f"\nA further context with n_ctx=512, Q4_0\n  {OURS} {ours:.1f} MiB, {PEER} {peers:.1f} MiB")
+        check(f"{ours:.1f} MiB; target under 20", ours < 20, missed)
+    ratios = {}
+    for name, case in CASES.items():
+        if name in arguments.cases:
+            rounds = max(1, arguments.rounds // 5) if case.slow else arguments.rounds
+            found = report(name, measure(name, processes, rounds), missed)
+            ratios |= {case.title: found} if BARE in case.contenders else {}
+    if "overhead" in arguments.cases:
+        early, late = processes[OURS].ask("overhead")[0]
+        print(f"\nPython's time per token\n  {early:.0f} us from token 10, {late:.0f} us up to token 2,000")
+        check(f"{late / early:.2f} times as long; target under 1.5", late < 1.5 * early, missed)
+    if arguments.chart and ratios:
+        arguments.chart.write_text(chart.draw(ratios), "utf-8")
+    return missed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    known = [*CASES, "memory", "overhead"]
+    parser.add_argument("--cases", nargs="+", choices=known, default=known)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser.add_argument("--peer", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--xllamacpp", required=True, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+
+    def path(name: str, quant: str) -> str:
+        with llamapy.Model.from_pretrained(name, quant, vocab_only=True) as model:
+            return str(model.path)
+
+    chat, embedder = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+    setup = work.Setup(path(chat, "q8_0"), path(chat, "q4_0"), path(embedder, "f16"), arguments.threads)
+    print(
+        f"llama.cpp {llamapy.engine().version}, {llamapy.devices()[-1].description}, {setup.threads} threads"
+    )
+    processes = {
+        BARE: Process(sys.executable, "bare", setup),
+        OURS: Process(sys.executable, "ours", setup),
+        PEER: Process(arguments.peer, "llama_cpp_python", setup),
+        SERVER: Process(arguments.xllamacpp, "xllama", setup),
+    }
+    try:
+        return 1 if run(arguments, processes) else 0
+    finally:
+        for process in processes.values():
+            process.stop()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

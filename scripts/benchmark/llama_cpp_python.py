@@ -1,0 +1,70 @@
+"""llama-cpp-python, on the same libraries. It runs one request at a time."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import llama_cpp
+
+from . import workload as work
+
+
+class Peer:
+    def __init__(self, setup: work.Setup) -> None:
+        self._setup = setup
+        self._open = cache(self._load)
+        self._llama = self._load(setup.model, n_ctx=work.N_CTX, flash_attn=True)
+
+    def _load(self, path: str, **options: Any) -> Any:
+        threads = self._setup.threads
+        return llama_cpp.Llama(path, n_threads=threads, n_threads_batch=threads, verbose=False, **options)
+
+    def _stream(self, prompt: list[int], count: int) -> int:
+        """Its own way to ban a token is slow, so count what it makes before it stops."""
+        for _ in self._llama.create_completion(prompt, max_tokens=count, stream=True):
+            pass
+        return int(self._llama.n_tokens) - len(prompt) + 1
+
+    def generate(self) -> int:
+        self._llama.reset()
+        return self._stream(work.SHORT_PROMPT, work.REPLY_TOKENS)
+
+    def prompt(self) -> int:
+        self._stream(work.fresh_tokens(work.PROMPT_TOKENS), 1)
+        return work.PROMPT_TOKENS
+
+    def threads(self) -> int:
+        prompts = (work.fresh_tokens(1) + work.SHORT_PROMPT[1:] for _ in range(work.STREAMS))
+        return sum(self._stream(prompt, work.STREAM_TOKENS) for prompt in prompts)
+
+    def shared(self) -> None:
+        for prompt in work.sharing_requests():
+            self._stream(prompt, work.ANSWER_TOKENS)
+
+    def schema(self) -> int:
+        llama = self._open(self._setup.model, n_ctx=work.N_CTX, flash_attn=True)
+        form = {"type": "json_object", "schema": work.SCHEMA}
+        messages = [{"role": "user", "content": work.QUESTION}]
+        replies = (
+            llama.create_chat_completion(messages, response_format=form, seed=n) for n in range(work.OBJECTS)
+        )
+        return sum(reply["usage"]["completion_tokens"] for reply in replies)
+
+    def embed(self) -> int:
+        return len(self._open(self._setup.embedder, embedding=True).embed(work.SENTENCES))
+
+    def embed_flash(self) -> int:
+        return len(self._open(self._setup.embedder, embedding=True, flash_attn=True).embed(work.SENTENCES))
+
+    def memory(self) -> float:
+        models, sizes = [], []
+        for _ in range(5):
+            models.append(self._load(self._setup.small_model, n_ctx=512))
+            models[-1].create_completion(work.SHORT_PROMPT, max_tokens=8)
+            sizes.append(work.resident_mib())
+        return (sizes[-1] - sizes[0]) / (len(sizes) - 1)
+
+
+if __name__ == "__main__":
+    work.serve(Peer)

@@ -1,0 +1,83 @@
+"""The work that every contender is given, and the protocol by which each one's process is driven.
+
+A contender is a class with a method for each case that it takes part in. The method does the work once,
+and returns how many tokens or texts it made.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+N_CTX = 4096
+SHORT_PROMPT = [33, 28, 216, 34, 28, 216, 35, 28]  # "1, 2, 3,", which the model goes on with
+REPLY_TOKENS = 128
+PROMPT_TOKENS = 512
+STREAMS, STREAM_TOKENS = 8, 64
+REQUESTS, SYSTEM_TOKENS, ANSWER_TOKENS = 16, 1000, 16
+OBJECTS = 4
+
+QUESTION = "Describe a fictional customer as JSON."
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "first_name": {"type": "string", "maxLength": 16},
+        "home_city": {"type": "string", "maxLength": 16},
+        "age_in_years": {"type": "integer", "minimum": 18, "maximum": 99},
+        "membership_level": {"enum": ["bronze", "silver", "gold"]},
+        "wants_newsletter": {"type": "boolean"},
+    },
+    "required": ["first_name", "home_city", "age_in_years", "membership_level", "wants_newsletter"],
+}
+SENTENCES = [
+    " ".join(words) + "."
+    for words in itertools.product(
+        ["The baker", "A tired nurse", "My neighbour", "The old captain"],
+        ["quietly repaired", "has never seen", "wanted to paint", "finally sold"],
+        ["the blue bicycle", "a wooden clock", "that enormous piano", "two small boats"],
+        ["on Monday", "before the storm came", "near the station", "in spite of everything"],
+    )
+]
+
+_serial = itertools.count(1000)
+
+
+def fresh_tokens(count: int) -> list[int]:
+    """A prompt that no cache has seen the start of."""
+    return [next(_serial), *(1000 + 37 * index % 9000 for index in range(count - 1))]
+
+
+def sharing_requests() -> list[list[int]]:
+    system = fresh_tokens(SYSTEM_TOKENS)
+    return [system + fresh_tokens(12) for _ in range(REQUESTS)]
+
+
+def resident_mib() -> float:
+    with open("/proc/self/statm") as file:  # noqa: PTH123
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    small_model: str
+    embedder: str
+    threads: int
+
+
+def serve(make: Callable[[Setup], Any]) -> None:
+    """Read a case's name from each line of stdin, and answer with its result and its seconds."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # engines print
+    contender = make(Setup(**json.loads(sys.argv[1])))
+    for line in sys.stdin:
+        case = getattr(contender, line.strip())
+        start = time.perf_counter()
+        result = case()
+        print(json.dumps([result, time.perf_counter() - start]), file=answers)

@@ -1,0 +1,42 @@
+# Sourced by the other scripts. Makes virtual environments in the user's cache, outside the checkout.
+set -euo pipefail
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+ENVS=${LLAMAPY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/llamapy}/environments
+PYTHON=${PYTHON:-python3}
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+
+# environment NAME KEY PIP_ARGUMENTS...: installs into $ENVS/NAME, unless that was done under the same KEY.
+environment() {
+    local folder=$ENVS/$1 key=$2
+    shift 2
+    [ "$(cat "$folder/.key" 2>/dev/null)" = "$key" ] && return
+    echo "Setting up $folder" >&2
+    rm -f "$folder/.key"
+    [ -x "$folder/bin/pip" ] || "$PYTHON" -m venv "$folder"
+    "$folder/bin/python" -m pip install --quiet "$@" >&2
+    echo "$key" >"$folder/.key"
+}
+
+# llamapy_environment NAME ENGINE [EXTRAS]: this checkout, editable, on ENGINE ("" for the default route).
+llamapy_environment() {
+    local built
+    built=$(cd "$ROOT" && cat pyproject.toml CMakeLists.txt native/* vendor/*.cmake scripts/generate_mirror.py | cksum)
+    LLAMAPY_ENGINE=$2 environment "$1" "$ROOT $2 ${CMAKE_ARGS:-} $built" --editable "$ROOT${3:-}"
+}
+
+# llama-cpp-python builds the pinned commit, tuned for this host. It is the benchmark's peer, and its
+# site-packages is an engine prefix. Building it takes several minutes.
+peer_environment() {
+    CMAKE_ARGS="-DGGML_RPC=ON -DLLAVA_BUILD=OFF" environment peer 0.3.38 \
+        --no-binary llama-cpp-python --no-cache-dir llama-cpp-python==0.3.38
+    TUNED_PREFIX=$("$ENVS/peer/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+}
+
+# test_environment fallback|tuned
+test_environment() {
+    case $1 in
+        fallback) llamapy_environment fallback conda-forge '[test]' ;;
+        tuned) peer_environment && llamapy_environment tuned "$TUNED_PREFIX" '[test]' ;;
+        *) echo "unknown engine $1: choose fallback or tuned" >&2 && exit 2 ;;
+    esac
+}
