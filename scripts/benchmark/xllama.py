@@ -12,7 +12,7 @@ from . import workload as work
 class Server:
     def __init__(self, setup: work.Setup) -> None:
         params = xllamacpp.CommonParams()
-        params.model.path, params.hostname = setup.model, "127.0.0.1"
+        params.model.path, params.hostnames = setup.model, ["127.0.0.1"]
         params.n_ctx, params.n_parallel, params.kv_unified = 4 * work.N_CTX, work.STREAMS, False
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = setup.threads
         self._server = xllamacpp.Server(params)

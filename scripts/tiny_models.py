@@ -1,0 +1,195 @@
+"""Writes small GGUF models with random weights, for the tests and for scripts/gpu-check."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
+
+Tensors = dict[str, NDArray[Any]]
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2; then one token for each byte
+EPSILON = 1e-5
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_SPELLING = {b: chr(b) for b in _PRINTABLE} | {b: chr(256 + index) for index, b in enumerate(_OTHERS)}
+
+
+def _spell(piece: bytes) -> str:
+    return "".join(_SPELLING[byte] for byte in piece)
+
+
+def _byte_pairs(writer: gguf.GGUFWriter, pre: str, pieces: Sequence[bytes], markers: Sequence[str]) -> list[str]:
+    plain = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b"  ", *pieces]
+    tokens = list(dict.fromkeys([*MARKERS, *map(_spell, plain), *markers]))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_types([TokenType.CONTROL if t in (*MARKERS, *markers) else TokenType.NORMAL for t in tokens])
+    writer.add_token_merges(["t h", "th e", f"{_spell(b' ')} {_spell(b' ')}"])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    return tokens
+
+
+def _sentencepiece(writer: gguf.GGUFWriter) -> list[str]:
+    special = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
+    kinds = special | {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    kinds |= dict.fromkeys(["▁", *string.ascii_lowercase, "▁a", "▁t", "he", "▁the"], TokenType.NORMAL)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(kinds))
+    writer.add_token_types(list(kinds.values()))
+    writer.add_token_scores([-float(index) for index in range(len(kinds))])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    return list(kinds)
+
+
+def _wordpiece(writer: gguf.GGUFWriter) -> list[str]:
+    letters = string.ascii_lowercase
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"▁{letter}" for letter in letters)]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(tokens)
+    writer.add_token_types([TokenType.CONTROL if t[0] == "[" else TokenType.NORMAL for t in tokens])
+    for name, token in {"pad": 0, "unk": 1, "bos": 2, "sep": 3, "mask": 4}.items():
+        getattr(writer, f"add_{name}_token_id")(token)
+    return tokens
+
+
+def _shapes(architecture: str, n_vocab: int, width: int, layers: int, n_ctx: int) -> dict[str, tuple[int, ...]]:
+    vector, square, wide = (width,), (width, width), (2 * width, width)
+    outer = {"token_embd.weight": (n_vocab, width), "output_norm.weight": vector}
+    block: dict[str, tuple[int, ...]] = {f"attn_{name}.weight": square for name in ("q", "k", "v", "output")}
+    block |= {"ffn_up.weight": wide, "ffn_down.weight": wide[::-1]}
+    if architecture == "bert":
+        del outer["output_norm.weight"]
+        outer |= {"token_types.weight": (2, width), "position_embd.weight": (n_ctx, width)}
+        outer |= {"token_embd_norm.weight": vector, "token_embd_norm.bias": vector}
+        block |= {f"{n}_output_norm.{kind}": vector for n in ("attn", "layer") for kind in ("weight", "bias")}
+        block |= {f"{name}.bias": block[f"{name}.weight"][:1] for name in ("attn_output", "ffn_up", "ffn_down")}
+        block |= {f"attn_{name}.bias": vector for name in "qkv"}
+    elif architecture == "mamba":
+        inner = 2 * width
+        block = {"attn_norm.weight": vector, "ssm_in.weight": (2 * inner, width), "ssm_out.weight": (width, inner)}
+        block |= {"ssm_conv1d.weight": (inner, 4), "ssm_conv1d.bias": (inner,), "ssm_x.weight": (4 + 32, inner)}
+        block |= {"ssm_dt.weight": (inner, 4), "ssm_dt.bias": (inner,), "ssm_a": (inner, 16), "ssm_d": (inner,)}
+    else:
+        block |= {"attn_norm.weight": vector, "ffn_norm.weight": vector, "ffn_gate.weight": wide}
+    if architecture == "gemma2":
+        block |= {"post_attention_norm.weight": vector, "post_ffw_norm.weight": vector}
+    elif architecture != "bert":
+        outer["output.weight"] = (n_vocab, width)
+    return outer | {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
+
+
+def _random(shapes: dict[str, tuple[int, ...]], seed: int) -> Tensors:
+    random, tensors = np.random.default_rng(seed), {}
+    for name, shape in shapes.items():
+        values = random.standard_normal(shape, np.float32)
+        if name.endswith("norm.weight"):
+            values = 1 + values / 10
+        elif name.endswith("ssm_a"):
+            values = -np.abs(values) / 10
+        elif "embd" not in name:
+            values /= np.sqrt(shape[-1])
+        tensors[name] = values
+    return tensors
+
+
+def _recite(tensors: Tensors, script: list[int]) -> None:
+    """Make each token of the script follow the one before, and the first follow any other token."""
+    for name, values in tensors.items():
+        values[:] = name.endswith("norm.weight")
+    tensors["token_embd.weight"][:, 0] = 1
+    for step, token in enumerate(script):
+        tensors["output.weight"][token, step] = 10
+        if step < len(script) - 1:
+            tensors["token_embd.weight"][token] = np.eye(tensors["output.weight"].shape[1])[step + 1]
+
+
+def _save(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write(
+    path: Path,
+    architecture: str = "llama",
+    *,
+    tokenizer: str = "gpt-2",
+    template: str | None = CHATML,
+    add_bos: bool = False,
+    markers: Sequence[str] = (),
+    script: Sequence[bytes | str] = (),
+    width: int = 64,
+    layers: int = 2,
+    n_ctx: int = 512,
+    seed: int = 0,
+    shard_tensors: int = 0,
+    poisoned: bool = False,
+) -> Path:
+    """`architecture` is llama, gemma2 (a sliding window of 8), mamba (recurrent) or bert.
+
+    `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens.
+    A model with a `script` recites those distinct pieces and markers, and stops. A `poisoned` one has NaNs.
+    """
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
+    writer.add_block_count(layers)
+    writer.add_context_length(n_ctx)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(0 if architecture == "mamba" else 2 * width)
+    writer.add_head_count(0 if architecture == "mamba" else max(2, width // 64))
+    writer.add_layer_norm_rms_eps(EPSILON)
+    if architecture == "gemma2":
+        writer.add_sliding_window(8)
+    elif architecture == "mamba":
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(2 * width)
+        writer.add_ssm_state_size(16)
+        writer.add_ssm_time_step_rank(4)
+
+    if architecture == "bert":
+        writer.add_layer_norm_eps(EPSILON)
+        writer.add_causal_attention(False)
+        writer.add_token_type_count(2)
+        tokens = _wordpiece(writer)
+    else:
+        pieces = [piece for piece in script if isinstance(piece, bytes)]
+        tokens = _sentencepiece(writer) if tokenizer == "spm" else _byte_pairs(writer, tokenizer, pieces, markers)
+        writer.add_add_bos_token(add_bos)
+        if template:
+            writer.add_chat_template(template)
+
+    tensors = _random(_shapes(architecture, len(tokens), width, layers, n_ctx), seed)
+    if script:
+        _recite(tensors, [*(tokens.index(_spell(p) if isinstance(p, bytes) else p) for p in script), 2])
+    if poisoned:
+        tensors["output_norm.weight"][0] = np.nan
+    _save(writer, tensors)
+    return Path(writer.format_shard_names(path)[0])
+
+
+def write_adapter(path: Path, seed: int, width: int = 64, layers: int = 2, architecture: str = "llama") -> Path:
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4)
+    halves: dict[str, tuple[int, ...]] = {"lora_a": (4, width), "lora_b": (width, 4)}
+    shapes = {f"blk.{n}.attn_v.weight.{half}": shape for n in range(layers) for half, shape in halves.items()}
+    _save(writer, _random(shapes, seed))
+    return path

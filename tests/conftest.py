@@ -1,0 +1,101 @@
+import functools
+import itertools
+import os
+
+import pytest
+import tiny_models
+from helpers import EMBEDDING_MODEL, LANGUAGE_MODEL, RERANK_MODEL, Worker
+from hypothesis import HealthCheck, settings
+
+import llamapy
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """Writes a tiny model, once for each set of arguments."""
+    folder, numbers = tmp_path_factory.mktemp("models"), itertools.count()
+
+    @functools.cache
+    def write(*arguments, **options):
+        return tiny_models.write(folder / f"tiny{next(numbers)}.gguf", *arguments, **options)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def path(tiny_file):
+    return tiny_file()
+
+
+@pytest.fixture
+def model(path):
+    with llamapy.Model(path) as model:
+        yield model
+
+
+@pytest.fixture
+def context(model):
+    with model.context() as context:
+        yield context
+
+
+@pytest.fixture(scope="session")
+def reciting(tiny_file):
+    """A context over a model that always replies with these pieces."""
+    return lambda *script, **options: llamapy.Model(tiny_file(script=script, **options)).context()
+
+
+@pytest.fixture(scope="session")
+def adapter_paths(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return [tiny_models.write_adapter(folder / f"lora{seed}.gguf", seed) for seed in (1, 2)]
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return llamapy.Model.from_pretrained(LANGUAGE_MODEL, "f16", progress=False)
+
+
+@pytest.fixture(scope="session")
+def smol_q8():
+    return llamapy.Model.from_pretrained(LANGUAGE_MODEL, "q8_0", progress=False)
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return llamapy.Model.from_pretrained(EMBEDDING_MODEL, progress=False)
+
+
+@pytest.fixture(scope="session")
+def cross_encoder():
+    return llamapy.Model.from_pretrained(RERANK_MODEL, progress=False)
+
+
+@pytest.fixture(scope="session")
+def rpc():
+    if "RPC" not in llamapy.engine().backends:
+        pytest.skip("this engine has no RPC backend")
+
+
+@pytest.fixture
+def start_worker(rpc):
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Worker(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for worker in started:
+        worker.stop()
+
+
+@pytest.fixture(scope="session")
+def other_python():
+    """A Python with llamapy on the other engine. scripts/test provides it."""
+    return os.environ.get("LLAMAPY_TEST_OTHER_PYTHON") or pytest.skip("LLAMAPY_TEST_OTHER_PYTHON is not set")

@@ -1,0 +1,101 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def tokens(count, seed=0):
+    """Ordinary tokens of a tiny model. The first differs with the seed."""
+    return [3 + seed % 250, *np.random.default_rng(seed).integers(3, 259, count - 1).tolist()]
+
+
+def run(*command, status=0, timeout=300, env=None, **options):
+    environment = os.environ | (env or {})
+    options = {"encoding": "utf-8"} | options
+    done = subprocess.run(list(map(str, command)), capture_output=True, timeout=timeout, env=environment, **options)
+    assert done.returncode == status, f"{done.stdout}\n{done.stderr}"
+    return done
+
+
+def script(source, *arguments, python=sys.executable, **options):
+    """Run code in a new process, where `path` is the first argument, and expect silence on stderr."""
+    prelude = "import sys, llamapy\npath = sys.argv[1:] and sys.argv[1]\n"
+    done = run(python, "-X", "faulthandler", "-c", prelude + textwrap.dedent(source), *arguments, **options)
+    assert done.stderr == "" or options.get("status") == 1, done.stderr
+    return done
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "llamapy", *arguments, **options)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def resident_mib():
+    gc.collect()
+    return psutil.Process().memory_info().rss / 2**20
+
+
+def fresh_logits(model, prompt, **options):
+    with model.context(**options) as context:
+        return context.sequence().feed(prompt).logits
+
+
+def assert_close(actual, expected, tolerance=0.02):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+class Meter:
+    """Hooks that record how many tokens each evaluation of a context had."""
+
+    def __init__(self, then=None):
+        self.batches, self.then = [], then
+        self.hooks = {"attn_norm-0": self.record}
+
+    def record(self, _name, values):
+        self.batches.append(values.size // values.shape[-1])
+        if self.then:
+            self.then()
+
+    def take(self):
+        total, self.batches = sum(self.batches), []
+        return total
+
+
+class Worker:
+    """A real `llamapy worker` on a free loopback port."""
+
+    def __init__(self, *arguments, env=None):
+        command = [sys.executable, "-m", "llamapy", "worker", "--port", "0", "--threads", "1", *arguments]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
+        )
+        line = self.process.stderr.readline()
+        assert line.startswith("listening on 127.0.0.1:"), line
+        self.address = line.split()[-1]
+
+    def stop(self):
+        self.process.kill()
+        self.process.communicate()
