@@ -39,4 +39,7 @@ test_environment() {
         tuned) peer_environment && llamapy_environment tuned "$TUNED_PREFIX" '[test]' ;;
         *) echo "unknown engine $1: choose fallback or tuned" >&2 && exit 2 ;;
     esac
+    # Only for its chat templates. Its dependencies would bring PyTorch.
+    "$ENVS/$1/bin/python" -c 'import importlib.metadata as m; assert m.version("trl") == "1.20.0"' 2>/dev/null ||
+        "$ENVS/$1/bin/python" -m pip install --quiet --no-deps trl==1.20.0 >&2
 }

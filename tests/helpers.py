@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,10 @@ ROOT = Path(__file__).resolve().parent.parent
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEMPLATES = {
+    file.stem: file.read_text("utf-8")
+    for file in sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
+}
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
