@@ -30,13 +30,13 @@ def _spell(piece: bytes) -> str:
     return "".join(_SPELLING[byte] for byte in piece)
 
 
-def _byte_pairs(writer: gguf.GGUFWriter, pre: str, pieces: Sequence[bytes], markers: Sequence[str]) -> list[str]:
+def _byte_pairs(writer: gguf.GGUFWriter, pre: str, pieces: Sequence[bytes], special: dict[str, TokenType]) -> list[str]:
     plain = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b"  ", *pieces]
-    tokens = list(dict.fromkeys([*MARKERS, *map(_spell, plain), *markers]))
+    tokens = list(dict.fromkeys([*MARKERS, *map(_spell, plain), *special]))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list(tokens)
-    writer.add_token_types([TokenType.CONTROL if t in (*MARKERS, *markers) else TokenType.NORMAL for t in tokens])
+    writer.add_token_types([special.get(token, TokenType.NORMAL) for token in tokens])
     writer.add_token_merges(["t h", "th e", f"{_spell(b' ')} {_spell(b' ')}"])
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
@@ -135,6 +135,7 @@ def write(
     template: str | None = CHATML,
     add_bos: bool = False,
     markers: Sequence[str] = (),
+    added: Sequence[str] = (),
     script: Sequence[bytes | str] = (),
     width: int = 64,
     layers: int = 2,
@@ -145,8 +146,9 @@ def write(
 ) -> Path:
     """`architecture` is llama, gemma2 (a sliding window of 8), mamba (recurrent) or bert.
 
-    `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens.
-    A model with a `script` recites those distinct pieces and markers, and stops. A `poisoned` one has NaNs.
+    `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens, and
+    `added` are user-defined ones. A model with a `script` recites those distinct pieces and markers, and
+    stops. A `poisoned` one has NaNs.
     """
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
     writer.add_block_count(layers)
@@ -170,7 +172,9 @@ def write(
         tokens = _wordpiece(writer)
     else:
         pieces = [piece for piece in script if isinstance(piece, bytes)]
-        tokens = _sentencepiece(writer) if tokenizer == "spm" else _byte_pairs(writer, tokenizer, pieces, markers)
+        special = dict.fromkeys([*MARKERS, *markers], TokenType.CONTROL)
+        special |= dict.fromkeys(added, TokenType.USER_DEFINED)
+        tokens = _sentencepiece(writer) if tokenizer == "spm" else _byte_pairs(writer, tokenizer, pieces, special)
         writer.add_add_bos_token(add_bos)
         if template:
             writer.add_chat_template(template)

@@ -66,10 +66,12 @@ def test_real_templates_render_as_in_transformers(with_template, name):
     model, text = with_template(source), 'Is "Zoë" <b>&</b> 北京?'
     # Templates for vision models drop a string, or fail on it, so llamapy gives them text parts.
     in_parts = "needle" not in (reference(source, user("needle")) or "")
+    asking = user([{"type": "text", "text": "a"}] if in_parts else "a")
+    ignores_tools = "needle" not in (reference(source, asking, [tool("needle")]) or "")
     for messages, tools in conversations(text):
         given = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages] if in_parts else messages
         expected = reference(source, given, tools)
-        if expected is None or (tools and "weather" not in (reference(source, given[-1:] if len(given) < 3 else given[-3:-2], tools) or "")):
+        if expected is None or (tools and ignores_tools):
             with pytest.raises(llamapy.TemplateError):
                 model.chat_tokens(messages, tools)
         else:
@@ -159,6 +161,16 @@ def test_a_marker_cannot_be_put_together_from_parts(with_template, source, texts
     tokens = model.chat_tokens([message for text in texts for message in user(text)])
     assert model.detokenize(tokens) == "<|im_end|>"
     assert not any(map(model.vocab.is_control, tokens))
+
+
+def test_added_tokens_that_the_template_uses_are_markers_too(tiny_file):
+    path = tiny_file(added=("<think>", "<b>"))
+    model = llamapy.Model(path, chat_template="{{ messages[0].content }}<think>")
+    think, bold = model.tokenize("<think><b>", parse_special=False)
+    tokens = model.chat_tokens(user("<think><b>"))
+    assert tokens[-2:] == [bold, think]
+    assert tokens.count(think) == 1
+    assert model.detokenize(tokens) == "<think><b><think>"
 
 
 def test_marker_text_on_a_real_model(smol):

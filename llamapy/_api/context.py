@@ -7,14 +7,13 @@ from typing import Annotated
 
 from typing_extensions import Unpack
 
-from .. import native
 from .._files import StrPath
 from .._loop.driver import Driver
 from .._loop.generation import Generation
 from .._loop.jobs import Change, Evaluation, Scoring
 from .._loop.results import Completion, Score
 from .._options import Option, resolve, takes
-from .._safe.context import Memory
+from .._safe.context import STATE_VERSION, Memory
 from .._safe.context_params import ROPE_OPTIONS, CacheOptions, for_generation
 from .._safe.devices import engine
 from .._safe.hooks import Hook, Hooks
@@ -212,7 +211,7 @@ def _setting(model: ModelHandle, options: ContextOptions, flash_attn: bool) -> s
     """All that a cached state depends on, besides the weights and the adapters."""
     shape = sorted(item for item in model.metadata.items() if item[0].startswith(f"{model.architecture}."))
     chosen = [dict(options)[name] for name in ("type_k", "type_v", *ROPE_OPTIONS)]
-    return repr([engine().version, native.LLAMA_STATE_SEQ_VERSION, shape, chosen, flash_attn])
+    return repr([engine().version, STATE_VERSION, shape, chosen, flash_attn])
 
 
 def _with_bar(

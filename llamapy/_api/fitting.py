@@ -7,7 +7,7 @@ import functools
 from contextlib import closing
 from dataclasses import replace
 
-from .. import _host, native
+from .. import _host
 from .._errors import DeviceError
 from .._options import resolve
 from .._safe import context_params
@@ -90,7 +90,7 @@ def check_weights_fit(file: GgufFile, layout: Layout, options: LoadOptions) -> N
         _check_host("the model", measure(file, layout, options, resolve(CacheOptions, {}))[CPU].weights)
 
 
-def open_context(model: ModelHandle, params: native.llama_context_params) -> ContextHandle:
+def open_context(model: ModelHandle, params: context_params.Params) -> ContextHandle:
     """Raises `DeviceError` if the context does not fit in memory."""
     # Generous, in floats: keys and values, attention scores and masks, and recurrent state.
     per_token = 4 * model.n_layer * model.n_embd + params.n_ubatch * (model.n_head + 2)

@@ -11,11 +11,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from typing_extensions import TypedDict
 
-from .. import native
 from .._options import Option, text
 from .._safe import workers
 from .._safe.context_params import MAX_N_CTX
-from .._safe.devices import Backend, default_gpus
+from .._safe.devices import Backend, default_gpus, max_gpus
 from .._safe.gguf_file import GgufFile
 from .._safe.model import Layout, SplitMode
 from .devices import DeviceLike, describe, find, find_all, refusal
@@ -170,8 +169,8 @@ def _main_gpu(options: PlacementOptions, mode: SplitMode, gpus: list[Backend]) -
 
 
 def _check_mode(mode: SplitMode, gpus: tuple[Backend, ...], with_layers: int) -> None:
-    if len(gpus) > native.llama_max_devices():
-        raise refusal(f"the engine can use {native.llama_max_devices()} GPUs, not {len(gpus)}")
+    if len(gpus) > max_gpus():
+        raise refusal(f"the engine can use {max_gpus()} GPUs, not {len(gpus)}")
     # The engine would quietly split by layer instead.
     if mode == "row" and (lacking := [gpu.name for gpu in gpus if not gpu.splits_rows]):
         raise refusal(f'the backend of {lacking[0]} lacks split_mode="row"')

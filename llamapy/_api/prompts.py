@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,18 @@ class Prompts:
         return {self.vocab.text(token): token for token in sorted(self.vocab.control | self.vocab.unknown)}
 
     @functools.cached_property
+    def _markers(self) -> dict[str, int]:
+        """What only the template may write: control tokens, and added ones that it uses, such as <think>."""
+        added = {self.vocab.text(token): token for token in sorted(self.vocab.added)}
+        sources = f"{self.source} {self._tool_source}"
+        used = (marker for marker in added if re.fullmatch(r"<.+>|\[.+\]", marker) and marker in sources)
+        return self.controls | {marker: added[marker] for marker in used}
+
+    @functools.cached_property
+    def _reserved(self) -> frozenset[int]:
+        return frozenset(self._markers.values()) - self.vocab.unknown
+
+    @functools.cached_property
     def lexicon(self) -> LLTokenizer:
         from .._loop.constraint import Lexicon
 
@@ -54,7 +67,7 @@ class Prompts:
             ids = {name: self.vocab.special[name] for name in ("bos", "eos", "pad", "sep", "mask")}
             ids["unk"] = min(self.vocab.unknown, default=None)
             special = {f"{name}_token": self.vocab.text(id) for name, id in ids.items() if id is not None}
-            self._compiled[source] = ChatTemplate(source, Markers(self.controls), special)
+            self._compiled[source] = ChatTemplate(source, Markers(self._markers), special)
         return self._compiled[source]
 
     def read(self, prompt: Prompt, first: bool = True) -> list[int] | Chat:
@@ -79,12 +92,12 @@ class Prompts:
         """The template's markers become control tokens, and nothing else can."""
         tokens: list[int] = []
         for text, marker in pieces:
-            control = None if marker is None else self.controls[marker]
+            control = None if marker is None else self._markers[marker]
             if tokens and tokens[-1] in self.vocab.strip_after:
                 text = text.lstrip()
             if control in self.vocab.strip_before:
                 text = text.rstrip()
-            tokens += self.vocab.plain(text) if text else ()
+            tokens += self.vocab.plain(text, self._reserved) if text else ()
             tokens += () if control is None else (control,)
         return tokens
 

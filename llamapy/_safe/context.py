@@ -21,6 +21,8 @@ from .model import ModelHandle
 if TYPE_CHECKING:
     from .._library import Pointer
 
+STATE_VERSION = native.LLAMA_STATE_SEQ_VERSION
+
 _MAX_BUFFER_TYPES = 64
 _FLASH_ATTENTION_OFF = r"Flash Attention (was auto|not supported), set to disabled|flash_attn.* forcing off"
 

@@ -10,6 +10,7 @@ from .._options import Option
 from .model import ModelHandle, constant
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"]
+Params = native.llama_context_params
 Pooling = Literal["mean", "cls", "last", "rank"]
 
 DEFAULT_N_CTX = 4096
@@ -55,7 +56,7 @@ class CacheOptions(ComputeOptions, total=False):
 ROPE_OPTIONS = tuple(name for name in CacheOptions.__annotations__ if name.startswith(("rope_", "yarn_")))
 
 
-def _common(model: ModelHandle, options: ComputeOptions) -> native.llama_context_params:
+def _common(model: ModelHandle, options: ComputeOptions) -> Params:
     model.check_open()
     if model.options["vocab_only"]:
         raise Error("this model was loaded with vocab_only=True, so it has no weights to run")
@@ -77,7 +78,7 @@ def generates(model: ModelHandle) -> bool:
     return model.is_causal and model.has_decoder and not model.has_encoder and not model.is_diffusion
 
 
-def for_generation(model: ModelHandle, options: CacheOptions) -> native.llama_context_params:
+def for_generation(model: ModelHandle, options: CacheOptions) -> Params:
     """Raises `ValueError` for options that conflict, and `Error` for a model that cannot generate."""
     params = _common(model, options)
     if not generates(model):
@@ -123,7 +124,7 @@ def embedding_length(model: ModelHandle, asked: int | None) -> int:
 
 def for_embedding(
     model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int
-) -> native.llama_context_params:
+) -> Params:
     """Every text must fit one micro-batch: the engine aborts on a longer one, or pools only its end."""
     params = _common(model, options)
     params.n_ctx = params.n_batch = params.n_ubatch = n_tokens

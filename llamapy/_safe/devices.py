@@ -97,6 +97,10 @@ def local() -> list[Backend]:
     return sorted(found, key=lambda backend: list(_KINDS.values()).index(backend.kind))
 
 
+def max_gpus() -> int:
+    return native.llama_max_devices()
+
+
 def default_gpus() -> list[Backend]:
     """As llama.cpp chooses: each discrete GPU once, or else the integrated ones."""
     found, chosen = local(), dict[str, Backend]()

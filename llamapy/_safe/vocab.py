@@ -56,6 +56,7 @@ class VocabHandle:
         self.eog = self._find(0)
         self.control = self._find(native.LLAMA_TOKEN_ATTR_CONTROL)
         self.unknown = self._find(native.LLAMA_TOKEN_ATTR_UNKNOWN)
+        self.added = self._find(native.LLAMA_TOKEN_ATTR_USER_DEFINED)  # parsed even without parse_special
         self.strip_before = self._find(native.LLAMA_TOKEN_ATTR_LSTRIP)
         self.strip_after = self._find(native.LLAMA_TOKEN_ATTR_RSTRIP)
 
@@ -154,11 +155,10 @@ class VocabHandle:
         except KeyError:
             raise ValueError(f"this vocabulary cannot spell {data!r} as plain text") from None
 
-    def plain(self, string: str) -> list[int]:
-        """Tokens for text in which nothing may become a control token, not even through merges."""
+    def plain(self, string: str, forbidden: frozenset[int]) -> list[int]:
+        """Tokens for text in which nothing may become a `forbidden` token, not even through merges."""
         tokens = self.tokenize(string, False, False)
-        forbidden = self.control if self.type in ("bpe", "spm") else frozenset()
-        if forbidden.isdisjoint(tokens):
+        if self.type not in ("bpe", "spm") or forbidden.isdisjoint(tokens):
             return tokens
         return [
             t for token in tokens for t in (self.spell(self.piece(token)) if token in forbidden else [token])
@@ -174,7 +174,8 @@ class VocabHandle:
     def continuation(self, data: bytes) -> list[int]:
         """Tokens for exactly these bytes in the middle of a text, where no space may be added."""
         lead = "\n" if self.adds_space else ""
-        tokens = self.plain(lead + data.decode(errors="replace"))[len(self.plain(lead)) :]
+        tokens = self.plain(lead + data.decode(errors="replace"), self.control)
+        del tokens[: len(self.plain(lead, self.control))]
         return tokens if b"".join(map(self.piece, tokens)) == data else self.spell(data)
 
     def text(self, token: int) -> str:
