@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,7 +71,7 @@ def opened(name: str) -> Iterator[TextIO]:
 def read_text(name: str) -> str:
     """Without the blank lines that editors leave at either end."""
     with opened(name) as file:
-        return file.read().rstrip().lstrip("\n")
+        return re.sub(r"\A\s*\n", "", file.read().rstrip())
 
 
 def read_json(value: str) -> Any:

@@ -1,0 +1,142 @@
+import json
+import signal
+import subprocess
+import sys
+
+import checkpoints
+import numpy as np
+import pytest
+from helpers import GREEDY, cli, user
+
+import llamapy
+
+SHORT = ("--temp", "0", "--ignore-eos", "-n", "12")
+SCHEMA = {"type": "object", "properties": {"größe": {"enum": ["klein", "groß"]}}, "required": ["größe"]}
+AS_SAVED = {
+    "clean": lambda text: text,
+    "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n") + "\r\n",
+    "blank lines": lambda text: f"\n  \n{text}\n\n \n",
+}
+
+
+def output(*arguments, input=b"", **options):
+    """As bytes, since a text pipe would change a random model's line endings."""
+    return cli(*arguments, input=input, encoding=None, **options).stdout.decode()
+
+
+@pytest.fixture(params=AS_SAVED)
+def typed(request, tmp_path):
+    def save(text):
+        (tmp_path / "typed").write_bytes(AS_SAVED[request.param](text).encode())
+        return tmp_path / "typed"
+
+    return save
+
+
+def test_run_replies_or_continues(path, context):
+    text = "--%s $(id) {{ 1 }} é"
+    expected = context.generate([{"role": "system", "content": "Be brief."}, *user(text)], max_tokens=12, **GREEDY)
+    assert output("run", path, *SHORT, "-sys", "Be brief.", "--", text) == expected.text + "\n"
+    assert output("run", path, "--raw", "abc", *SHORT) == context.generate("abc", max_tokens=12, **GREEDY).text + "\n"
+
+
+def test_a_chat_remembers_its_turns(path, context):
+    options = {"temperature": 0, "regex": "[a-z]{20}"}
+    first = context.generate(user("one"), **options)
+    second = context.generate([*user("one"), first.message, *user("two")], **options)
+    assert second.text != context.generate(user("two"), **options).text
+    replies = output("run", path, "--temp", "0", "--regex", "[a-z]{20}", input=b"one\r\n\r\ntwo")
+    assert replies == f"{first}\n{second}\n"
+
+
+def test_a_prompt_file(path, context, typed):
+    expected = context.generate(user("  Zoë\n\nasks"), max_tokens=12, **GREEDY).text
+    assert output("run", path, "-f", typed("  Zoë\n\nasks"), *SHORT) == expected + "\n"
+
+
+def test_a_schema_file(path, typed):
+    reply = output("run", path, "a", "--schema", typed(json.dumps(SCHEMA, indent=1, ensure_ascii=False)))
+    assert json.loads(reply)["größe"] in ("klein", "groß")
+
+
+def test_a_grammar_file(path, typed):
+    assert output("run", path, "a", "--grammar-file", typed('root ::= word "!"\nword ::= "é"')) == "é!\n"
+
+
+def test_embed_reads_a_text_per_line(tiny_file, typed):
+    path, texts = tiny_file("bert"), ["one two", "thr\u2028ee", "one two"]
+    lines = output("embed", path, typed("\n\n".join(texts))).split("\n")[:-1]
+    assert [json.loads(line)["text"] for line in lines] == texts
+    vectors = np.array([json.loads(line)["embedding"] for line in lines], np.float32)
+    np.testing.assert_array_equal(vectors, llamapy.Model(path).embedder().embed(texts))
+
+
+def test_embed_names_the_line_that_is_too_long(tiny_file):
+    command, text = ("embed", tiny_file("bert"), "-c", "8"), "a\n\n" + "b " * 9
+    assert "line 3 has 11 tokens" in cli(*command, input=text, status=1).stderr
+    assert len(cli(*command, "--truncate", input=text).stdout.splitlines()) == 2
+
+
+def test_lora(path, adapter_paths):
+    def reply(*flags):
+        return output("run", path, "a", *SHORT, *flags)
+
+    assert reply("--lora-scaled", f"{adapter_paths[0]}:0") == reply() != reply("--lora", adapter_paths[0])
+
+
+def test_info_and_devices(path):
+    engine = llamapy.engine()
+    assert engine.version in (shown := cli("info").stdout)
+    assert ("slow fallback" in shown) == (engine.route == "conda-forge")
+    shown = cli("info", path, "--metadata").stdout
+    assert str(llamapy.Model(path).placement) in shown
+    assert "llama.block_count" in shown
+    assert cli("devices").stdout.splitlines()[-1].split()[:2] == ["CPU", "cpu"]
+
+
+def test_convert_then_quantize(tmp_path):
+    checkpoints.write(tmp_path / "source")
+    assert cli("convert", tmp_path / "source", tmp_path / "f.gguf").stdout == f"{tmp_path / 'f.gguf'}\n"
+    cli("quantize", tmp_path / "f.gguf", tmp_path / "q.gguf", "Q8_0")
+    assert "Q8_0" in llamapy.Model(tmp_path / "q.gguf").description
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "reason"),
+    [
+        ("run absent.gguf a", 1, "No such file"),
+        ("run LATIN a", 1, "not a GGUF file"),
+        ("run MODEL -f LATIN", 1, "not UTF-8"),
+        ("run MODEL a --temp -1", 1, "temperature must be from 0"),
+        ("run MODEL a --temp warm", 2, "--temp"),
+        ("run MODEL a -dev CUDA7", 1, "no device 'CUDA7'"),
+        ("run MODEL a -c 8", 1, "the context holds 8"),
+        ("run MODEL a --schema {", 1, "not valid JSON"),
+        ("run MODEL a --regex a{99} -n 1", 1, "cut short"),
+        ("run MODEL a --lora MODEL", 1, "cannot load the adapter"),
+        ("info MODEL -q q8_0", 1, "is one file"),
+        ("devices --rpc nonsense", 1, "host:port"),
+        ("quantize MODEL MODEL q8_0", 1, "is the input"),
+        ("fly", 2, "invalid choice"),
+    ],
+)
+def test_an_error_is_one_line(path, tmp_path, words, status, reason):
+    (tmp_path / "latin").write_bytes("größe".encode("latin-1"))
+    files = {"MODEL": path, "LATIN": tmp_path / "latin"}
+    (line,) = cli(*(files.get(word, word) for word in words.split()), status=status).stderr.splitlines()
+    assert line.startswith("llamapy")
+    assert reason in line
+
+
+@pytest.mark.parametrize("command", ["", "run", "embed", "info", "devices", "worker", "quantize", "convert"])
+def test_help(command):
+    assert cli(*command.split(), "--help").stdout.startswith(f"usage: llamapy {command}")
+
+
+@pytest.mark.parametrize("status", [130, 141], ids=["ctrl-c", "closed pipe"])
+def test_an_interrupted_reply_ends_quietly(path, status):
+    command = [sys.executable, "-m", "llamapy", "run", path, "a", "--ignore-eos", "--context-shift", "-n", "999999999"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()
+        assert (process.wait(60), process.stderr.read()) == (status, b"")
