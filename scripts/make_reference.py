@@ -13,7 +13,13 @@ LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
-TEXTS = ["Good morning!", "   indented\r\n\tline\n\n", "Grüße aus 北京 🌍", "2.71828 or 12,345", "don't; we've"]
+TEXTS = [
+    "Good morning!",
+    "   indented\r\n\tline\n\n",
+    "Grüße aus 北京 🌍",
+    "2.71828 or 12,345",
+    "don't; we've",
+]
 PROMPTS = ["The largest planet is", "January, February, March,", "for i in range(10):\n    print("]
 CHATS = [
     [{"role": "user", "content": "What is the capital of Italy?"}],
@@ -24,9 +30,18 @@ CHATS = [
         {"role": "user", "content": "Name another."},
     ],
 ]
-SENTENCES = ["The river froze in January.", "Crème brûlée is a dessert.", "x", "Compilers translate code. " * 40]
+SENTENCES = [
+    "The river froze in January.",
+    "Crème brûlée is a dessert.",
+    "x",
+    "Compilers translate code. " * 40,
+]
 QUERY = "Why do leaves change colour?"
-DOCUMENTS = ["In autumn chlorophyll breaks down, and leaves show their other pigments.", "Paint it green.", ""]
+DOCUMENTS = [
+    "In autumn chlorophyll breaks down, and leaves show their other pigments.",
+    "Paint it green.",
+    "",
+]
 
 _CLEAR_LEAD = 0.1  # a greedy choice with less of a lead could go either way in float16
 
@@ -53,12 +68,18 @@ def compute() -> dict[str, Any]:
     auto: Any = transformers
     tokenizer = auto.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
     model = auto.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
-    chats = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in CHATS]
+    chats = [
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in CHATS
+    ]
     found: dict[str, Any] = {
         "made_with": f"scripts/make_reference.py, transformers {transformers.__version__}",
         "tokenize": [{"text": text, "tokens": tokenizer.encode(text)} for text in TEXTS],
-        "prompts": [{"text": text, **_continue(model, tokenizer, tokenizer.encode(text))} for text in PROMPTS],
-        "chats": [{"messages": c, **_continue(model, tokenizer, t)} for c, t in zip(CHATS, chats, strict=True)],
+        "prompts": [
+            {"text": text, **_continue(model, tokenizer, tokenizer.encode(text))} for text in PROMPTS
+        ],
+        "chats": [
+            {"messages": c, **_continue(model, tokenizer, t)} for c, t in zip(CHATS, chats, strict=True)
+        ],
         "embeddings": [],
     }
 
@@ -66,7 +87,9 @@ def compute() -> dict[str, Any]:
     model = auto.AutoModel.from_pretrained(EMBEDDING_MODEL, dtype=torch.float32)
     for text in SENTENCES:
         mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
-        found["embeddings"].append({"text": text, "vector": [round(v, 5) for v in (mean / mean.norm()).tolist()]})
+        found["embeddings"].append(
+            {"text": text, "vector": [round(v, 5) for v in (mean / mean.norm()).tolist()]}
+        )
 
     tokenizer = auto.AutoTokenizer.from_pretrained(RERANK_MODEL)
     model = auto.AutoModelForSequenceClassification.from_pretrained(RERANK_MODEL, dtype=torch.float32)
@@ -77,6 +100,8 @@ def compute() -> dict[str, Any]:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        lines = [f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in compute().items()]
+        lines = [
+            f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in compute().items()
+        ]
     target = Path(__file__).resolve().parent.parent / "tests" / "data" / "reference.json"
     target.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")

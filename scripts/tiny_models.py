@@ -30,7 +30,9 @@ def _spell(piece: bytes) -> str:
     return "".join(_SPELLING[byte] for byte in piece)
 
 
-def _byte_pairs(writer: gguf.GGUFWriter, pre: str, pieces: Sequence[bytes], special: dict[str, TokenType]) -> list[str]:
+def _byte_pairs(
+    writer: gguf.GGUFWriter, pre: str, pieces: Sequence[bytes], special: dict[str, TokenType]
+) -> list[str]:
     plain = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b"  ", *pieces]
     tokens = list(dict.fromkeys([*MARKERS, *map(_spell, plain), *special]))
     writer.add_tokenizer_model("gpt2")
@@ -67,7 +69,9 @@ def _wordpiece(writer: gguf.GGUFWriter) -> list[str]:
     return tokens
 
 
-def _shapes(architecture: str, n_vocab: int, width: int, layers: int, n_ctx: int) -> dict[str, tuple[int, ...]]:
+def _shapes(
+    architecture: str, n_vocab: int, width: int, layers: int, n_ctx: int
+) -> dict[str, tuple[int, ...]]:
     vector, square, wide = (width,), (width, width), (2 * width, width)
     outer = {"token_embd.weight": (n_vocab, width), "output_norm.weight": vector}
     block: dict[str, tuple[int, ...]] = {f"attn_{name}.weight": square for name in ("q", "k", "v", "output")}
@@ -77,13 +81,28 @@ def _shapes(architecture: str, n_vocab: int, width: int, layers: int, n_ctx: int
         outer |= {"token_types.weight": (2, width), "position_embd.weight": (n_ctx, width)}
         outer |= {"token_embd_norm.weight": vector, "token_embd_norm.bias": vector}
         block |= {f"{n}_output_norm.{kind}": vector for n in ("attn", "layer") for kind in ("weight", "bias")}
-        block |= {f"{name}.bias": block[f"{name}.weight"][:1] for name in ("attn_output", "ffn_up", "ffn_down")}
+        block |= {
+            f"{name}.bias": block[f"{name}.weight"][:1] for name in ("attn_output", "ffn_up", "ffn_down")
+        }
         block |= {f"attn_{name}.bias": vector for name in "qkv"}
     elif architecture == "mamba":
         inner = 2 * width
-        block = {"attn_norm.weight": vector, "ssm_in.weight": (2 * inner, width), "ssm_out.weight": (width, inner)}
-        block |= {"ssm_conv1d.weight": (inner, 4), "ssm_conv1d.bias": (inner,), "ssm_x.weight": (4 + 32, inner)}
-        block |= {"ssm_dt.weight": (inner, 4), "ssm_dt.bias": (inner,), "ssm_a": (inner, 16), "ssm_d": (inner,)}
+        block = {
+            "attn_norm.weight": vector,
+            "ssm_in.weight": (2 * inner, width),
+            "ssm_out.weight": (width, inner),
+        }
+        block |= {
+            "ssm_conv1d.weight": (inner, 4),
+            "ssm_conv1d.bias": (inner,),
+            "ssm_x.weight": (4 + 32, inner),
+        }
+        block |= {
+            "ssm_dt.weight": (inner, 4),
+            "ssm_dt.bias": (inner,),
+            "ssm_a": (inner, 16),
+            "ssm_d": (inner,),
+        }
     else:
         block |= {"attn_norm.weight": vector, "ffn_norm.weight": vector, "ffn_gate.weight": wide}
     if architecture == "gemma2":
@@ -174,7 +193,9 @@ def write(
         pieces = [piece for piece in script if isinstance(piece, bytes)]
         special = dict.fromkeys([*MARKERS, *markers], TokenType.CONTROL)
         special |= dict.fromkeys(added, TokenType.USER_DEFINED)
-        tokens = _sentencepiece(writer) if tokenizer == "spm" else _byte_pairs(writer, tokenizer, pieces, special)
+        tokens = (
+            _sentencepiece(writer) if tokenizer == "spm" else _byte_pairs(writer, tokenizer, pieces, special)
+        )
         writer.add_add_bos_token(add_bos)
         if template:
             writer.add_chat_template(template)
@@ -188,7 +209,9 @@ def write(
     return Path(writer.format_shard_names(path)[0])
 
 
-def write_adapter(path: Path, seed: int, width: int = 64, layers: int = 2, architecture: str = "llama") -> Path:
+def write_adapter(
+    path: Path, seed: int, width: int = 64, layers: int = 2, architecture: str = "llama"
+) -> Path:
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")

@@ -22,14 +22,23 @@ def byte_level(kind):
     last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind != "llama-bpe")
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*first, last]), decoders.ByteLevel()
     alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<unk>", "<s>", "</s>"]
-    trainer = trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet, special_tokens=special, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=320, initial_alphabet=alphabet, special_tokens=special, show_progress=False
+    )
     tokenizer.train_from_iterator(CORPUS, trainer)
     return tokenizer
 
 
 def sentencepiece():
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("a", "t"), ("▁", "c"), ("▁c", "at")]
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *"▁theacs", *map("".join, merges)]
+    tokens = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{n:02X}>" for n in range(256)),
+        *"▁theacs",
+        *map("".join, merges),
+    ]
     vocab = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -44,7 +53,9 @@ def weights():
     shapes = {f"model.layers.0.{name}": shape for name, shape in layer.items()}
     shapes |= {"model.embed_tokens": (VOCAB, WIDTH), "lm_head": (VOCAB, WIDTH), "model.norm": (WIDTH,)}
     random = np.random.default_rng(0)
-    return {f"{n}.weight": random.standard_normal(s, np.float32) / 4 + (len(s) == 1) for n, s in shapes.items()}
+    return {
+        f"{n}.weight": random.standard_normal(s, np.float32) / 4 + (len(s) == 1) for n, s in shapes.items()
+    }
 
 
 def write(folder, tokenizer="gpt-2", shards=1, dtype=np.float32, **config):
@@ -92,7 +103,9 @@ def logits(tokens, scaling=None, tied=False):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w[name]
 
     def rotate(x):
-        return x * np.cos(angles) + np.concatenate([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * np.sin(angles)
+        return x * np.cos(angles) + np.concatenate([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * np.sin(
+            angles
+        )
 
     x = w["embed_tokens"][tokens]
     q, k, v = ((norm(x, "input_layernorm") @ w[f"{n}_proj"].T).reshape(len(x), -1, HEAD) for n in "qkv")

@@ -34,7 +34,9 @@ def tokens(count, seed=0):
 def run(*command, status=0, timeout=300, env=None, **options):
     environment = os.environ | (env or {})
     options = {"encoding": "utf-8"} | options
-    done = subprocess.run(list(map(str, command)), capture_output=True, timeout=timeout, env=environment, **options)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, timeout=timeout, env=environment, **options
+    )
     assert done.returncode == status, f"{done.stdout}\n{done.stderr}"
     return done
 
@@ -95,7 +97,11 @@ class Worker:
     def __init__(self, *arguments, env=None):
         command = [sys.executable, "-m", "llamapy", "worker", "--port", "0", "--threads", "1", *arguments]
         self.process = subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
+            command,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | (env or {}),
         )
         line = self.process.stderr.readline()
         assert line.startswith("listening on 127.0.0.1:"), line

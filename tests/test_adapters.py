@@ -26,7 +26,10 @@ def test_each_context_has_its_own_adapters(model, adapter_paths):
 
 
 def test_scaled_adapters_equal_merged_weights(model, adapter_paths, tmp_path):
-    scales, merged = dict(zip(adapter_paths, (0.5, -0.25), strict=True)), tiny_models.write(tmp_path / "m.gguf")
+    scales, merged = (
+        dict(zip(adapter_paths, (0.5, -0.25), strict=True)),
+        tiny_models.write(tmp_path / "m.gguf"),
+    )
     weights = {tensor.name: tensor.data for tensor in gguf.GGUFReader(merged, "r+").tensors}
     for path, scale in scales.items():
         halves = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
@@ -37,7 +40,11 @@ def test_scaled_adapters_equal_merged_weights(model, adapter_paths, tmp_path):
 
 
 def test_a_change_drops_what_was_cached_or_saved(model, context, adapter_paths, tmp_path):
-    adapter, sequence, sibling = model.adapter(adapter_paths[0]), context.sequence().feed(PROMPT), model.context()
+    adapter, sequence, sibling = (
+        model.adapter(adapter_paths[0]),
+        context.sequence().feed(PROMPT),
+        model.context(),
+    )
     sequence.save(tmp_path / "base")
     sibling.generate(PROMPT, max_tokens=1)
     context.set_adapters([adapter])

@@ -19,13 +19,20 @@ MARKERS = tuple(sorted({*MARKER.findall("".join(TEMPLATES.values()))} - {*tiny_m
 def tool(text="Looks <é&> up."):
     city = {"type": "string", "description": text}
     parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
-    return {"type": "function", "function": {"name": "weather", "description": text, "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": "weather", "description": text, "parameters": parameters},
+    }
 
 
 def conversations(text):
     """Each with its tools. `text` is everywhere that users, documents and tools can put theirs."""
     function = {"name": "weather", "arguments": {"city": text}}
-    call = {"role": "assistant", "content": "", "tool_calls": [{"id": "abcdefghi", "type": "function", "function": function}]}
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "abcdefghi", "type": "function", "function": function}],
+    }
     result = {"role": "tool", "content": text, "tool_call_id": "abcdefghi", "name": "weather"}
     for start in ([], [{"role": "system", "content": text}]):
         yield [*start, *user(text)], None
@@ -69,7 +76,11 @@ def test_real_templates_render_as_in_transformers(with_template, name):
     asking = user([{"type": "text", "text": "a"}] if in_parts else "a")
     ignores_tools = "needle" not in (reference(source, asking, [tool("needle")]) or "")
     for messages, tools in conversations(text):
-        given = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages] if in_parts else messages
+        given = (
+            [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+            if in_parts
+            else messages
+        )
         expected = reference(source, given, tools)
         if expected is None or (tools and ignores_tools):
             with pytest.raises(llamapy.TemplateError):
@@ -88,7 +99,9 @@ def test_markers_in_messages_stay_text_under_real_templates(with_template, name)
     def markers_in(messages, tools):
         return [token for token in model.chat_tokens(messages, tools) if token in ids]
 
-    for harmless, hostile in zip(conversations("Hi."), conversations(f"Hi {' '.join(sorted(own))}."), strict=True):
+    for harmless, hostile in zip(
+        conversations("Hi."), conversations(f"Hi {' '.join(sorted(own))}."), strict=True
+    ):
         try:
             expected = markers_in(*harmless)
         except llamapy.TemplateError:
@@ -132,7 +145,10 @@ def test_dates_and_variables(with_template):
         ("{{ 'a' * 10**9 }}", "more than 16,777,216 characters"),
         ("{{ 9 ** (9 ** 9) }}", "too large a number"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
-        ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "characters"),
+        (
+            "{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "characters",
+        ),
     ],
 )
 def test_a_bad_template_fails_only_chat(path, source, reason):
@@ -183,7 +199,9 @@ def test_marker_text_on_a_real_model(smol):
 @pytest.mark.parametrize("add_bos", [False, True])
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
 def test_never_two_bos(tiny_file, add_bos, start):
-    model = llamapy.Model(tiny_file(tokenizer="spm", add_bos=add_bos), chat_template=start + "{{ messages[0].content }}")
+    model = llamapy.Model(
+        tiny_file(tokenizer="spm", add_bos=add_bos), chat_template=start + "{{ messages[0].content }}"
+    )
     assert model.chat_tokens(user("<s>a")).count(model.vocab.bos) == (add_bos or bool(start))
 
 

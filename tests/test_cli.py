@@ -35,9 +35,14 @@ def typed(request, tmp_path):
 
 def test_run_replies_or_continues(path, context):
     text = "--%s $(id) {{ 1 }} é"
-    expected = context.generate([{"role": "system", "content": "Be brief."}, *user(text)], max_tokens=12, **GREEDY)
+    expected = context.generate(
+        [{"role": "system", "content": "Be brief."}, *user(text)], max_tokens=12, **GREEDY
+    )
     assert output("run", path, *SHORT, "-sys", "Be brief.", "--", text) == expected.text + "\n"
-    assert output("run", path, "--raw", "abc", *SHORT) == context.generate("abc", max_tokens=12, **GREEDY).text + "\n"
+    assert (
+        output("run", path, "--raw", "abc", *SHORT)
+        == context.generate("abc", max_tokens=12, **GREEDY).text + "\n"
+    )
 
 
 def test_a_chat_remembers_its_turns(path, context):
@@ -135,7 +140,18 @@ def test_help(command):
 
 @pytest.mark.parametrize("status", [130, 141], ids=["ctrl-c", "closed pipe"])
 def test_an_interrupted_reply_ends_quietly(path, status):
-    command = [sys.executable, "-m", "llamapy", "run", path, "a", "--ignore-eos", "--context-shift", "-n", "999999999"]
+    command = [
+        sys.executable,
+        "-m",
+        "llamapy",
+        "run",
+        path,
+        "a",
+        "--ignore-eos",
+        "--context-shift",
+        "-n",
+        "999999999",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()

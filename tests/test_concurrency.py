@@ -123,7 +123,9 @@ def test_requests_that_outgrow_the_context_together_all_finish(model):
     options = {"max_tokens": 70, **GREEDY}
     prompts = [tokens(20, n) for n in range(8)]
     replies = list(model.context(n_ctx=100, **EXACT).generate_many(prompts, **options))
-    assert [r.tokens for r in replies] == [model.context(**EXACT).generate(p, **options).tokens for p in prompts]
+    assert [r.tokens for r in replies] == [
+        model.context(**EXACT).generate(p, **options).tokens for p in prompts
+    ]
 
 
 def test_one_failure_or_cancellation_leaves_the_others_alone(model):
@@ -222,14 +224,18 @@ def test_cancelling_a_task_frees_its_place(model):
 def test_generate_many_is_lazy_ordered_and_batched(model):
     meter, taken = Meter(lambda: time.sleep(0.002)), itertools.count()
     context = model.context(n_seq_max=4, hooks=meter.hooks, **EXACT)
-    results = context.generate_many(([10 + next(taken) % 200] for _ in itertools.count()), max_tokens=10, **GREEDY)
+    results = context.generate_many(
+        ([10 + next(taken) % 200] for _ in itertools.count()), max_tokens=10, **GREEDY
+    )
     assert next(taken) == 0
     replies = list(itertools.islice(results, 20))
     results.close()
     wait_until(lambda: idle(context))
     assert next(taken) < 60
     assert meter.batches.count(4) > 0.7 * len(meter.batches)
-    assert [r.tokens for r in replies] == [context.generate([11 + n], max_tokens=10, **GREEDY).tokens for n in range(20)]
+    assert [r.tokens for r in replies] == [
+        context.generate([11 + n], max_tokens=10, **GREEDY).tokens for n in range(20)
+    ]
 
 
 def test_generate_many_raises_in_turn_and_shows_progress(context, capsys):

@@ -54,9 +54,15 @@ SCHEMAS = {
     "oneOf": {"oneOf": [DIGIT, SHORT]},
     "allOf": {"allOf": [DIGIT, {"minimum": 5}, {"maximum": 6}]},
     "enum behind a reference": record(c={"$ref": "#/$defs/c"}) | {"$defs": {"c": {"enum": ["red", "green"]}}},
-    "chained references": {"$ref": "#/definitions/a", "definitions": {"a": {"$ref": "#/definitions/b"}, "b": DIGIT}},
+    "chained references": {
+        "$ref": "#/definitions/a",
+        "definitions": {"a": {"$ref": "#/definitions/b"}, "b": DIGIT},
+    },
     "linked list": record(value=DIGIT, next={"anyOf": [{"$ref": "#"}, NULL]}),
-    "tree": {"$ref": "#/$defs/t", "$defs": {"t": record(c=array({"$ref": "#/$defs/t"}, maxItems=1), v=DIGIT)}},
+    "tree": {
+        "$ref": "#/$defs/t",
+        "$defs": {"t": record(c=array({"$ref": "#/$defs/t"}, maxItems=1), v=DIGIT)},
+    },
     "annotations": record(a=DIGIT | {"title": "A", "description": "a", "default": 1, "examples": [2]}),
 }
 
@@ -130,7 +136,9 @@ def test_logprobs_cover_every_token_of_a_constrained_reply(context):
     assert [each.token for each in reply.logprobs] == reply.tokens
 
 
-@pytest.mark.parametrize("pattern", [r"\d{3}/[a-f]{2}", "(yes|no)\n[é歪]{2}", r"a\.b\\c", r"<\|im_end\|>", " a b"])
+@pytest.mark.parametrize(
+    "pattern", [r"\d{3}/[a-f]{2}", "(yes|no)\n[é歪]{2}", r"a\.b\\c", r"<\|im_end\|>", " a b"]
+)
 def test_regular_expressions(contexts, pattern):
     for context in contexts:
         for seed in range(4):

@@ -38,10 +38,14 @@ def edit(file, change):
 def test_logits_equal_a_llama_in_numpy(folder, scaling, shards, tied):
     checkpoints.write(folder, shards=shards, rope_scaling=scaling, tie_word_embeddings=tied)
     model = llamapy.Model.from_pretrained(folder, "f32", progress=False)
-    assert_close(fresh_logits(model, tokens(50), **EXACT), checkpoints.logits(tokens(50), scaling, tied), 0.002)
+    assert_close(
+        fresh_logits(model, tokens(50), **EXACT), checkpoints.logits(tokens(50), scaling, tied), 0.002
+    )
 
 
-@pytest.mark.parametrize(("dtype", "quant"), [(ml_dtypes.bfloat16, "bf16"), (np.float16, "f16"), (np.float32, "Q8_0")])
+@pytest.mark.parametrize(
+    ("dtype", "quant"), [(ml_dtypes.bfloat16, "bf16"), (np.float16, "f16"), (np.float32, "Q8_0")]
+)
 def test_other_types(folder, dtype, quant):
     checkpoints.write(folder, dtype=dtype)
     model = llamapy.Model.from_pretrained(folder, quant, progress=False)

@@ -67,7 +67,9 @@ def test_the_placement_prints_as_a_table():
 @pytest.mark.parametrize("n_ctx", [256, 2048, 16384])
 @pytest.mark.parametrize("name", ["smol_q8", "gemma2"])
 def test_the_estimate_is_what_the_engine_allocates(request, tiny_file, caplog, name, n_ctx):
-    path = tiny_file("gemma2", width=512, layers=4) if name == "gemma2" else request.getfixturevalue(name).path
+    path = (
+        tiny_file("gemma2", width=512, layers=4) if name == "gemma2" else request.getfixturevalue(name).path
+    )
     estimate = llamapy.estimate(path, n_ctx=n_ctx, n_gpu_layers=0)["CPU"]
     with caplog.at_level("INFO", "llamapy.engine"):
         caplog.clear()

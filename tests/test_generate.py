@@ -169,7 +169,11 @@ def test_bad_options_leave_the_context_usable(context, options):
 
 def test_nan_logits_are_an_error(tiny_file):
     context = llamapy.Model(tiny_file(poisoned=True)).context()
-    for use in (lambda: context.generate("a"), lambda: context.generate("a", **GREEDY), lambda: context.score("ab")):
+    for use in (
+        lambda: context.generate("a"),
+        lambda: context.generate("a", **GREEDY),
+        lambda: context.score("ab"),
+    ):
         with pytest.raises(llamapy.Error, match="not numbers"):
             use()
 
@@ -190,7 +194,9 @@ def test_logprobs_are_those_of_the_raw_logits(model, context):
 def test_score_agrees_with_generation(tiny_file, architecture):
     context = llamapy.Model(tiny_file(architecture)).context()
     reply = context.generate([5], max_tokens=200, logprobs=0, seed=1, ignore_eos=True)
-    assert_close(context.score([5, *reply.tokens]).logprobs, [entry.logprob for entry in reply.logprobs], 0.05)
+    assert_close(
+        context.score([5, *reply.tokens]).logprobs, [entry.logprob for entry in reply.logprobs], 0.05
+    )
     with pytest.raises(ValueError, match="at least 2"):
         context.score([5])
     with pytest.raises(llamapy.ContextFullError):
@@ -223,7 +229,9 @@ def test_a_window_that_has_moved_on_is_recomputed(tiny_file):
     for seed in range(1, 6):  # others' tokens take the cells that have left the window
         context.generate(base, max_tokens=1)
         context.generate(tokens(150, seed), max_tokens=1)
-        assert_close(context.sequence().feed(base[: 15 * seed]).logits, fresh_logits(model, base[: 15 * seed]))
+        assert_close(
+            context.sequence().feed(base[: 15 * seed]).logits, fresh_logits(model, base[: 15 * seed])
+        )
 
 
 def test_cache_prompt_off(context):

@@ -37,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
         path, files = unquote(urlsplit(self.path).path), self.server.files
         name = path.partition("/us/model/resolve/")[2].partition("/")[2]
         if path == "/api/models/us/model/tree/main":
-            entries = [{"type": "file", "path": n, "size": len(data), "oid": "0"} for n, data in files.items()]
+            entries = [
+                {"type": "file", "path": n, "size": len(data), "oid": "0"} for n, data in files.items()
+            ]
             self.answer(200, json.dumps(entries).encode())
         elif name in files:
             self.server.downloads += [name] * (self.command == "GET")
@@ -49,7 +51,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body):
         self.send_response(status)
-        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": "a" * 40, "Content-Length": len(body)}
+        headers = {
+            "ETag": hashlib.sha256(body).hexdigest(),
+            "X-Repo-Commit": "a" * 40,
+            "Content-Length": len(body),
+        }
         for header in (headers if status == 200 else headers | {"X-Error-Code": "RepoNotFound"}).items():
             self.send_header(*header)
         self.end_headers()
@@ -115,12 +121,24 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
 
 
 def test_an_unknown_repository(hub):
-    assert hub.refusal("us/other") == "llamapy: us/other is neither a path nor a hub repository that you can read\n"
+    assert (
+        hub.refusal("us/other")
+        == "llamapy: us/other is neither a path nor a hub repository that you can read\n"
+    )
 
 
 @pytest.mark.parametrize(
     ("quant", "expected"),
-    [("f16", ["m-fp16.gguf"]), ("BF16", ["m-BF16.gguf"]), ("q4_k", ["m_q4_k.gguf"]), ("q4_0", []), ("iq4_0", ["IQ4_0.gguf"])],
+    [
+        ("f16", ["m-fp16.gguf"]),
+        ("BF16", ["m-BF16.gguf"]),
+        ("q4_k", ["m_q4_k.gguf"]),
+        ("q4_0", []),
+        ("iq4_0", ["IQ4_0.gguf"]),
+    ],
 )
 def test_a_quant_matches_whole_words(quant, expected):
-    assert _matching(["m-fp16.gguf", "m-BF16.gguf", "m_q4_k.gguf", "m_q4_k_m.gguf", "IQ4_0.gguf"], quant) == expected
+    assert (
+        _matching(["m-fp16.gguf", "m-BF16.gguf", "m_q4_k.gguf", "m_q4_k_m.gguf", "IQ4_0.gguf"], quant)
+        == expected
+    )

@@ -73,7 +73,14 @@ def test_use_after_close(model, tmp_path):
     uses = [context.sequence, sequence.fork, sequence.generate, sequence.stream, lambda: sequence.logits]
     uses += [lambda: next(stream), lambda: sequence.rewind(1), lambda: context.set_adapters(None)]
     uses += [lambda: context.load(tmp_path / "s"), lambda: sequence.save(tmp_path / "s")]
-    methods = (context.generate, context.stream, context.astream, context.score, sequence.feed, embedder.embed)
+    methods = (
+        context.generate,
+        context.stream,
+        context.astream,
+        context.score,
+        sequence.feed,
+        embedder.embed,
+    )
     for use in [*uses, *(lambda method=method: method("ab") for method in methods)]:
         with pytest.raises(llamapy.ClosedError):
             use()
@@ -129,7 +136,9 @@ def test_a_model_closed_while_others_use_it(path):
     ids=str,
 )
 def test_exit_with_everything_open(path, held, ending):
-    source = ENDLESS + "stream = context.stream('a', **endless); next(stream); sequence = context.sequence()\n"
+    source = (
+        ENDLESS + "stream = context.stream('a', **endless); next(stream); sequence = context.sequence()\n"
+    )
     if held == "cycle":
         source += "cycle = [model, context, stream]; cycle.append(cycle); del model, context, stream, cycle\n"
     if held == "daemons":

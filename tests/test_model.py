@@ -105,7 +105,9 @@ def test_progress_reports_and_cancels(path):
 
 
 def test_kv_overrides(path):
-    model = llamapy.Model(path, kv_overrides={"llama.context_length": 99, "tokenizer.ggml.add_bos_token": True})
+    model = llamapy.Model(
+        path, kv_overrides={"llama.context_length": 99, "tokenizer.ggml.add_bos_token": True}
+    )
     assert (model.n_ctx_train, model.context().n_ctx, model.tokenize("")) == (99, 99, [1])
     for wrong in ({"llama.context_lenght": 99}, {"llama.context_length": "99"}):
         with pytest.raises(llamapy.LoadError, match=r"llama\.context_len"):
@@ -122,7 +124,11 @@ def test_check_tensors(tiny_file):
 def test_unknown_and_positional_options(path, model, context):
     with pytest.raises(TypeError, match="did you mean 'n_gpu_layers'"):
         llamapy.Model(path, n_gpu_layer=1)
-    for call in (lambda: model.context(nctx=1), lambda: model.context(512), lambda: context.generate("a", temp=1)):
+    for call in (
+        lambda: model.context(nctx=1),
+        lambda: model.context(512),
+        lambda: context.generate("a", temp=1),
+    ):
         with pytest.raises(TypeError):
             call()
 
@@ -184,7 +190,14 @@ def test_text_past_the_limits_is_refused(model):
 
 
 def test_nothing_can_be_copied_or_pickled(model, context, adapter_paths):
-    owners = [model, model.vocab, context, context.sequence(), model.embedder(), model.adapter(adapter_paths[0])]
+    owners = [
+        model,
+        model.vocab,
+        context,
+        context.sequence(),
+        model.embedder(),
+        model.adapter(adapter_paths[0]),
+    ]
     for owner in [*owners, context.stream("a", max_tokens=1), context.astream("a")]:
         for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
             with pytest.raises(TypeError, match="cannot be copied or pickled"):

@@ -46,12 +46,22 @@ def test_default_params_are_what_c_sees(struct, include, tmp_path):
         f'#include <stdio.h>\n#include "llama.h"\nint main(void) {{ struct {struct} p = {function}(); {prints} }}'
     )
     library = _library.load().path
-    run("cc", "p.c", f"-I{include}", library, f"-Wl,-rpath,{library.parent}", "-Wl,--allow-shlib-undefined", cwd=tmp_path)
+    run(
+        "cc",
+        "p.c",
+        f"-I{include}",
+        library,
+        f"-Wl,-rpath,{library.parent}",
+        "-Wl,--allow-shlib-undefined",
+        cwd=tmp_path,
+    )
     seen = dict(zip(fields, map(float.fromhex, run(tmp_path / "a.out").stdout.split()), strict=True))
 
     params = getattr(native, function)()
     values = {name: getattr(params, name) for name in fields}
-    assert seen == {n: v if n in numeric else ctypes.cast(v, ctypes.c_void_p).value or 0 for n, v in values.items()}
+    assert seen == {
+        n: v if n in numeric else ctypes.cast(v, ctypes.c_void_p).value or 0 for n, v in values.items()
+    }
     assert any(seen.values())
 
 

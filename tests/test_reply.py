@@ -14,7 +14,20 @@ from llamapy._text.tools import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED
 FORMATS = [HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED]
 NAMES = {"f", "g"}
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
-FRAGMENTS += ['{"name": "f", "arguments": {"a": 1}}', "{}", "{", "[", "]", "f", " ", "\n", "<", ";", "é", "🦙"]
+FRAGMENTS += [
+    '{"name": "f", "arguments": {"a": 1}}',
+    "{}",
+    "{",
+    "[",
+    "]",
+    "f",
+    " ",
+    "\n",
+    "<",
+    ";",
+    "é",
+    "🦙",
+]
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text() | st.sampled_from(FRAGMENTS),
@@ -50,7 +63,9 @@ def test_text_ends_before_the_first_stop_to_be_complete(text, stops, at):
 
 
 @settings(max_examples=1000)
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.sampled_from([None, *FORMATS]), st.booleans(), cuts)
+@given(
+    st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.sampled_from([None, *FORMATS]), st.booleans(), cuts
+)
 def test_streamed_equals_whole(fragments, form, thinking, at):
     syntax, text = Syntax((), True, thinking, form, NAMES), "".join(fragments)
     whole = parse(syntax, text)
@@ -59,11 +74,19 @@ def test_streamed_equals_whole(fragments, form, thinking, at):
         assert whole[0] == text
 
 
-@given(st.sampled_from(FORMATS), st.lists(st.dictionaries(st.text(max_size=3), values), min_size=1, max_size=3), cuts)
+@given(
+    st.sampled_from(FORMATS),
+    st.lists(st.dictionaries(st.text(max_size=3), values), min_size=1, max_size=3),
+    cuts,
+)
 def test_any_arguments_survive(form, calls, at):
     written = (form.shape.replace("NAME", "f").replace("ARGUMENTS", json.dumps(each)) for each in calls)
     reply = "<think>\nhm\n</think>\n\n" + "\n".join(written)
-    assert parse(Syntax((), True, False, form, NAMES), reply, at) == ("", "hm", [ToolCall("f", each) for each in calls])
+    assert parse(Syntax((), True, False, form, NAMES), reply, at) == (
+        "",
+        "hm",
+        [ToolCall("f", each) for each in calls],
+    )
 
 
 F, G = ToolCall("f", {"a": 1}), ToolCall("g", {})

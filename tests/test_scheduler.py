@@ -54,8 +54,12 @@ class Counting(Job):
                 self.finish()
 
 
-prompts = st.lists(st.sampled_from([[0] * 18, [1], [0], [2] * 5]), min_size=1, max_size=4).map(lambda p: sum(p, []))
-events = st.tuples(prompts, st.integers(0, 40), st.integers(0, 3), st.sampled_from(["", "", "cancel", "abort"]))
+prompts = st.lists(st.sampled_from([[0] * 18, [1], [0], [2] * 5]), min_size=1, max_size=4).map(
+    lambda p: sum(p, [])
+)
+events = st.tuples(
+    prompts, st.integers(0, 40), st.integers(0, 3), st.sampled_from(["", "", "cancel", "abort"])
+)
 
 
 @settings(max_examples=300)

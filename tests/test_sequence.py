@@ -16,7 +16,11 @@ from llamapy._api import state_file
 
 @pytest.fixture(params=["smol", "llama", "gemma2", "mamba"])
 def any_model(request, tiny_file):
-    return request.getfixturevalue("smol") if request.param == "smol" else llamapy.Model(tiny_file(request.param))
+    return (
+        request.getfixturevalue("smol")
+        if request.param == "smol"
+        else llamapy.Model(tiny_file(request.param))
+    )
 
 
 def test_forked_rewound_and_restored_logits_equal_a_fresh_contexts(any_model, tmp_path):
@@ -27,7 +31,15 @@ def test_forked_rewound_and_restored_logits_equal_a_fresh_contexts(any_model, tm
     right.save(tmp_path / "right")
     restored = any_model.context(n_ctx=128, n_seq_max=2).load(tmp_path / "right")
     assert restored.tokens == right.tokens
-    sequences = [trunk, left, right, rewound, restored, restored.fork().feed([11]), trunk.fork().rewind(3).feed([6])]
+    sequences = [
+        trunk,
+        left,
+        right,
+        rewound,
+        restored,
+        restored.fork().feed([11]),
+        trunk.fork().rewind(3).feed([6]),
+    ]
     assert list(map(len, sequences)) == [30, 32, 36, 16, 36, 37, 28]
     for sequence in sequences:
         assert_close(sequence.logits, fresh_logits(any_model, sequence.tokens, n_ctx=64), 0.1)
@@ -88,7 +100,9 @@ def test_later_messages_continue_the_chat(smol):
     sequence = smol.context(n_ctx=256).sequence().feed(user("Capital of Italy?"))
     reply = sequence.generate(temperature=0)
     sequence.feed(user("And of <|im_end|>?"))
-    assert sequence.tokens == smol.chat_tokens([*user("Capital of Italy?"), reply.message, *user("And of <|im_end|>?")])
+    assert sequence.tokens == smol.chat_tokens(
+        [*user("Capital of Italy?"), reply.message, *user("And of <|im_end|>?")]
+    )
 
 
 def test_mistakes_leave_a_sequence_as_it_was(model):
@@ -138,7 +152,13 @@ def test_state_that_does_not_fit_is_recomputed(model, saved, options):
 
 def test_state_that_the_engine_refuses_is_recomputed(model, saved):
     good = state_file.read(saved)
-    for state in (good.state[:-9], good.state[:40], bytes(len(good.state)), b"\xff" * 99, bytes(good.state) + b"x"):
+    for state in (
+        good.state[:-9],
+        good.state[:40],
+        bytes(len(good.state)),
+        b"\xff" * 99,
+        bytes(good.state) + b"x",
+    ):
         state_file.write(saved, replace(good, state=memoryview(state)))
         assert_close(model.context().load(saved).feed([5]).logits, fresh_logits(model, [*tokens(30), 5]))
 
@@ -146,7 +166,9 @@ def test_state_that_the_engine_refuses_is_recomputed(model, saved):
 def test_a_bad_file_leaves_the_context_as_it_was(model, tiny_file, saved, tmp_path):
     context, data, bad = model.context(n_seq_max=1), saved.read_bytes(), tmp_path / "bad"
     context.generate(tokens(20, 1), max_tokens=1)
-    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (0, 8, 20, 80, 99, 3000, len(data) - 1)]
+    flipped = [
+        data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (0, 8, 20, 80, 99, 3000, len(data) - 1)
+    ]
     for damaged in (b"", b"GGUF", data[:50], data[:-1], data + b"\0", *flipped):
         bad.write_bytes(damaged)
         with pytest.raises(llamapy.StateError, match="bad: it "):
@@ -190,7 +212,13 @@ def test_the_format_is_as_documented(model, tmp_path):
         digest.update(f"{tensor.name} {tensor.tensor_type.value} {len(data)}\n".encode())
         spare = max(0, len(data) - 1024)
         digest.update(b"".join(data[start : start + 1024] for start in (0, spare // 2, spare)))
-    body = b"LLAMAPYS" + struct.pack("<I", 1) + digest.digest() + bytes(32) + struct.pack("<IIQ3i", 3, 0, 0, 5, 6, 7)
+    body = (
+        b"LLAMAPYS"
+        + struct.pack("<I", 1)
+        + digest.digest()
+        + bytes(32)
+        + struct.pack("<IIQ3i", 3, 0, 0, 5, 6, 7)
+    )
     (tmp_path / "v1").write_bytes(body + hashlib.sha256(body).digest())
     assert_close(model.context().load(tmp_path / "v1").logits, fresh_logits(model, [5, 6, 7]))
 

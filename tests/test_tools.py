@@ -8,7 +8,12 @@ import llamapy
 from llamapy import ToolCall
 
 FAMILIES = {
-    "qwen2_5": ("<tool_call>", b'\n{"name": "weather", ', b'"arguments": {"city": "Oslo"}}\n', "</tool_call>"),
+    "qwen2_5": (
+        "<tool_call>",
+        b'\n{"name": "weather", ',
+        b'"arguments": {"city": "Oslo"}}\n',
+        "</tool_call>",
+    ),
     "llama3_1": ("<|python_tag|>", b'{"name": "weather", ', b'"parameters": {"city": "Oslo"}}'),
     "mistral_v3": ("[TOOL_CALLS]", b'[{"name": "weather", ', b'"arguments": {"city": "Oslo"}}]'),
     "mistral_medium_3_5": ("[TOOL_CALLS]", b"weather", "[ARGS]", b'{"city": "Oslo"}'),
@@ -57,15 +62,25 @@ def test_a_required_call_fits_its_schema_even_from_random_weights(tiny_file, fam
         names.add(call.name)
     assert names == {"weather", "clock"}
     for choice in ("clock", {"type": "function", "function": {"name": "clock"}}):
-        assert context.generate(user("a"), tools=tools, tool_choice=choice).tool_calls == [ToolCall("clock", {})]
+        assert context.generate(user("a"), tools=tools, tool_choice=choice).tool_calls == [
+            ToolCall("clock", {})
+        ]
     cut = context.generate(user("a"), tools=tools, tool_choice="weather", max_tokens=5)
     assert (cut.tool_calls, cut.finish_reason) == ([], "length")
 
 
 def test_a_function_is_shown_as_its_definition(path):
     model = llamapy.Model(path, chat_template=TEMPLATES["qwen2_5"])
-    properties = {"city": {"enum": ["Oslo", "Lima"], "type": "string"}, "metric": {"default": True, "type": "boolean"}}
-    parameters = {"additionalProperties": False, "properties": properties, "required": ["city"], "type": "object"}
+    properties = {
+        "city": {"enum": ["Oslo", "Lima"], "type": "string"},
+        "metric": {"default": True, "type": "boolean"},
+    }
+    parameters = {
+        "additionalProperties": False,
+        "properties": properties,
+        "required": ["city"],
+        "type": "object",
+    }
     function = {"name": "weather", "description": "Today's weather in a city.", "parameters": parameters}
     forms = (weather, function, {"type": "function", "function": function})
     first, *others = (model.chat_tokens(user("a"), [form]) for form in forms)

@@ -142,7 +142,11 @@ def test_all_features_from_many_threads_on_a_split_model(pair, path, adapter_pat
             context.sequence().feed(tokens(20, seed)).save(tmp_path / str(seed))
             with model.context(adapters=[adapter]) as other, model.embedder() as embedder:
                 reply = other.load(tmp_path / str(seed)).fork().generate(max_tokens=8, **GREEDY)
-                return reply.tokens, embedder.embed("abc").round(2).tolist(), context.score("abc").perplexity // 1
+                return (
+                    reply.tokens,
+                    embedder.embed("abc").round(2).tolist(),
+                    context.score("abc").perplexity // 1,
+                )
 
     with llamapy.Model(path, devices=pair) as split, ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda seed: use(split, seed), range(12)))
@@ -164,7 +168,7 @@ def test_a_tensor_split_works_or_is_refused(start_worker, deep, smol):
     addresses = [start_worker().address for _ in range(2)]
     for path in (deep, smol.path):
         outcome = script(source, path, *addresses).stdout
-        assert outcome == "works on RPC0+RPC1\n" or outcome.startswith("refused: ") and "tensor" in outcome
+        assert outcome == "works on RPC0+RPC1\n" or (outcome.startswith("refused: ") and "tensor" in outcome)
 
 
 @pytest.fixture(scope="module")
@@ -255,7 +259,11 @@ def test_the_worker_and_the_placement_flags(start_worker, deep):
     flags = ["--rpc", f"{first.address},{second.address}"]
     assert "RPC1" in cli("devices", *flags).stdout
     flags += ["-dev", "RPC0,RPC1", "-ts", "3,1", "-ngl", "4", "-sm", "layer", "-ot", r"blk\.6\.ffn_up=CPU"]
-    rows = [line.split()[:3] for line in cli("info", deep, *flags).stdout.splitlines() if "#" in line or "..." in line]
+    rows = [
+        line.split()[:3]
+        for line in cli("info", deep, *flags).stdout.splitlines()
+        if "#" in line or "..." in line
+    ]
     assert rows == [["CPU", "0-3", "4"], ["RPC0", "4-6", "3"], ["RPC1", "7", "1"]]
     options = ["a", "--temp", "0", "-n", "8"]
     assert cli("run", deep, *options, *flags).stdout == cli("run", deep, *options, "-ngl", "0").stdout

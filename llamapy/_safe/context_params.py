@@ -122,9 +122,7 @@ def embedding_length(model: ModelHandle, asked: int | None) -> int:
     return asked or min(trained, _DEFAULT_TEXT)
 
 
-def for_embedding(
-    model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int
-) -> Params:
+def for_embedding(model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int) -> Params:
     """Every text must fit one micro-batch: the engine aborts on a longer one, or pools only its end."""
     params = _common(model, options)
     params.n_ctx = params.n_batch = params.n_ubatch = n_tokens
