@@ -156,6 +156,7 @@ def write(
     markers: Sequence[str] = (),
     added: Sequence[str] = (),
     script: Sequence[bytes | str] = (),
+    filler: int = 0,
     width: int = 64,
     layers: int = 2,
     n_ctx: int = 512,
@@ -167,7 +168,7 @@ def write(
 
     `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens, and
     `added` are user-defined ones. A model with a `script` recites those distinct pieces and markers, and
-    stops. A `poisoned` one has NaNs.
+    stops. A `poisoned` one has NaNs. `filler` tokens make the vocabulary larger.
     """
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
     writer.add_block_count(layers)
@@ -191,6 +192,7 @@ def write(
         tokens = _wordpiece(writer)
     else:
         pieces = [piece for piece in script if isinstance(piece, bytes)]
+        pieces += [b"#%d" % number for number in range(filler)]
         special = dict.fromkeys([*MARKERS, *markers], TokenType.CONTROL)
         special |= dict.fromkeys(added, TokenType.USER_DEFINED)
         tokens = (

@@ -91,7 +91,8 @@ def report(name: str, results: dict[str, list[tuple[Any, float]]], missed: list[
         figure = seconds if case.unit == "s" else median(speeds[contender])
         line = f"  {contender:34}{figure:8.1f} {case.unit:9}{ratio(contender, case.contenders[0]):6.3f}"
         if name == "schema" and contender != BARE:
-            line += f"  {1000 * seconds / work.OBJECTS:.0f} ms and {rows[0][0] / work.OBJECTS:.0f} tokens per object"
+            each, tokens = 1000 * seconds / work.OBJECTS, rows[0][0] / work.OBJECTS
+            line += f"  {each:.0f} ms and {tokens:.0f} tokens per object"
         if name == "shared" and contender == OURS:
             line += f"  {rows[0][0]:,} prompt tokens evaluated"
         print(line)

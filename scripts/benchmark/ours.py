@@ -7,7 +7,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import llamapy
@@ -17,7 +17,7 @@ from . import workload as work
 
 
 class Ours:
-    def __init__(self, setup: work.Setup, n_gpu_layers: int = 0) -> None:
+    def __init__(self, setup: work.Setup, n_gpu_layers: int | Literal["auto"] = 0) -> None:
         self._setup = setup
         self._model = llamapy.Model(setup.model, n_gpu_layers=n_gpu_layers)
         self._context = self._model.context(n_ctx=work.N_CTX, n_threads=setup.threads)

@@ -1,0 +1,287 @@
+"""Drives the whole public API at random, on tiny models: python tests/machine.py STEPS [THREADS]
+
+It fails on a signal, a hang, an undocumented exception, a leak, or logits that differ from a fresh context's.
+With THREADS, that many calls overlap, and logits are not compared.
+"""
+
+import asyncio
+import faulthandler
+import gc
+import itertools
+import math
+import sys
+import tempfile
+from collections import Counter, defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from helpers import ROOT, assert_close, fresh_logits, user, wait_until
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+import llamapy
+from llamapy._options import declared
+from llamapy._safe.handle import live_allocations
+
+HANG = 120  # seconds for one step
+DOCUMENTED = (llamapy.Error, ValueError, TypeError, OSError)
+ARCHITECTURES = ["llama", "gemma2", "mamba", "bert"]
+
+NUMBERS = [0, 1, -1, 2, 3, 255, 2**31, 2**32 + 5, -(2**63), 10**400, 1e-300, 0.5, 1e300, math.nan, -math.inf]
+OTHERS = [None, True, "", "auto", "q8_0", "\0", "\ud800", "(", b"a", object(), len, int, np.zeros((2, 2)), np.int8(3)]
+atoms = st.sampled_from(NUMBERS + OTHERS)
+keys = st.sampled_from([0, 5, -1, 2**40, None, "", "role", "content", "type", "name", "function", "CPU"])
+wild = atoms | st.lists(atoms, max_size=2) | st.dictionaries(keys, atoms, max_size=2)
+wild |= st.lists(st.dictionaries(keys, atoms, max_size=2), min_size=1, max_size=1)
+
+
+def mostly(usual, otherwise=wild):
+    return st.integers(0, 5).flatmap(lambda n: otherwise if n == 5 else usual)
+
+
+def options(kind, required=None, **usual):
+    """Sensible options, and sometimes one of any name with any value."""
+    fixed = {name: st.sampled_from(values) for name, values in (required or {}).items()}
+    sensible = st.fixed_dictionaries(fixed, optional={n: st.sampled_from(v) for n, v in usual.items()})
+    odd = st.dictionaries(st.sampled_from([*declared(kind), "unknown"]), wild, min_size=1, max_size=1)
+    return st.builds(dict.__or__, sensible, mostly(st.just({}), odd))
+
+
+picks = st.integers(0, 3)
+texts = st.sampled_from(["a", "the cat", "the cat sat " * 3, "🦙<|im_end|>", "b" * 70])
+prompts = mostly(texts | texts.map(user) | st.lists(st.integers(0, 261), min_size=1, max_size=40))
+loading = options(llamapy.ModelOptions, mmap=[False], n_gpu_layers=[0])
+opening = options(
+    llamapy.ContextOptions,
+    {"n_ctx": [128, 40]},
+    n_seq_max=[1, 3],
+    n_ubatch=[8],
+    flash_attn=[False],
+    context_shift=[True],
+    hooks=[{"attn_norm-0": lambda name, values: None}],
+)
+plain = options(
+    llamapy.GenerateOptions,
+    {"max_tokens": [4, 1, 0, 60]},
+    temperature=[0],
+    stop=["a"],
+    logprobs=[2],
+    repeat_penalty=[1.5],
+    cache_prompt=[False],
+)
+constrained = options(llamapy.GenerateOptions, {"max_tokens": [30], "schema": [{"enum": ["left", [1, 2]]}]})
+generating = mostly(plain, constrained)
+
+
+class Machine(RuleBasedStateMachine):
+    folder: Path
+    threads = 0
+    counts = Counter()
+
+    def __init__(self):
+        super().__init__()
+        self.held = defaultdict(lambda: deque(maxlen=4))  # older objects are dropped
+        self.pool, self.pending = ThreadPoolExecutor(self.threads or 1), deque()
+        self.judges = {}
+
+    def act(self, name, kind, pick, action, keep=None):
+        """Apply `action` to one of the objects of this `kind`, and hold its result as a `keep`."""
+        held = list(self.held[kind]) if kind else [None]
+        if not held:
+            return
+
+        def attempt(target):
+            try:
+                result = action(target)
+            except DOCUMENTED as error:
+                assert "could not evaluate" not in str(error)  # the scheduler must never ask too much
+                return f"{name} refused"
+            if keep:
+                self.held[keep].append(result)
+            return name
+
+        faulthandler.dump_traceback_later(HANG, exit=True)
+        self.pending.append(self.pool.submit(attempt, held[-1 - pick % len(held)]))
+        self.settle(max(0, self.threads - 1))
+
+    def settle(self, leave):
+        while len(self.pending) > leave:
+            self.counts[self.pending.popleft().result()] += 1
+
+    def teardown(self):
+        self.settle(0)
+        self.pool.shutdown()
+        self.held.clear()
+        self.judges.clear()
+        wait_until(lambda: not live_allocations() or (gc.collect() and False))
+
+    @initialize(architecture=st.sampled_from(ARCHITECTURES[:3]))
+    def start(self, architecture):
+        self.held["model"].append(model := llamapy.Model(self.folder / architecture))
+        self.held["context"].append(context := model.context(n_ctx=128))
+        self.held["sequence"].append(context.sequence().feed("the"))
+        self.held["embedder"].append(model.embedder(n_ctx=32))
+
+    @rule(architecture=st.sampled_from(ARCHITECTURES), given=loading, odd=mostly(st.none()))
+    def load_model(self, architecture, given, odd):
+        path = self.folder / architecture if odd is None else odd
+        self.act("Model", None, 0, lambda _: llamapy.Model(path, **given), "model")
+
+    @rule(architecture=st.sampled_from(ARCHITECTURES), given=options(llamapy.ContextOptions, n_ctx=[64]))
+    def estimate(self, architecture, given):
+        self.act("estimate", None, 0, lambda _: llamapy.estimate(self.folder / architecture, **given))
+
+    @rule(pick=picks, given=opening)
+    def open_context(self, pick, given):
+        self.act("context", "model", pick, lambda model: model.context(**given), "context")
+
+    @rule(pick=picks, given=options(llamapy.EmbedderOptions, {"n_ctx": [32]}, pooling=["cls", "last"]))
+    def open_embedder(self, pick, given):
+        self.act("embedder", "model", pick, lambda model: model.embedder(**given), "embedder")
+
+    @rule(pick=picks, method=st.sampled_from(["tokenize", "detokenize", "chat_tokens"]), value=prompts)
+    def convert_text(self, pick, method, value):
+        self.act("text", "model", pick, lambda model: getattr(model, method)(value))
+
+    @rule(pick=picks, method=st.sampled_from(["text", "piece", "score", "attributes", "is_eog"]), token=wild)
+    def look_up(self, pick, method, token):
+        self.act("vocab", "model", pick, lambda model: getattr(model.vocab, method)(token))
+
+    @rule(pick=picks, name=mostly(st.just("lora"), st.sampled_from(["llama", "absent"])))
+    def load_adapter(self, pick, name):
+        self.act("adapter", "model", pick, lambda model: model.adapter(self.folder / name), "adapter")
+
+    @rule(pick=picks, count=st.integers(0, 2), scale=mostly(st.just(0.5)), odd=mostly(st.none()))
+    def set_adapters(self, pick, count, scale, odd):
+        scales = dict.fromkeys(list(self.held["adapter"])[::-1][:count], scale) if odd is None else odd
+        self.act("set_adapters", "context", pick, lambda context: context.set_adapters(scales))
+
+    @rule(pick=picks, prompt=prompts, given=generating)
+    def generate(self, pick, prompt, given):
+        self.act("generate", "context", pick, lambda context: context.generate(prompt, **given))
+
+    @rule(pick=picks, prompt=prompts, given=generating)
+    def stream(self, pick, prompt, given):
+        self.act("stream", "context", pick, lambda context: context.stream(prompt, **given), "stream")
+
+    @rule(pick=picks, count=st.sampled_from([1, 3, None]))
+    def read(self, pick, count):
+        self.act("read", "stream", pick, lambda stream: list(itertools.islice(stream, count)))
+
+    @rule(pick=picks, many=mostly(st.lists(prompts, max_size=5)), given=generating, count=st.integers(1, 5))
+    def generate_many(self, pick, many, given, count):
+        def some(context):
+            return list(itertools.islice(context.generate_many(many, **given), count))
+
+        self.act("generate_many", "context", pick, some)
+
+    @rule(pick=picks, prompt=prompts, given=generating, patience=st.sampled_from([None, 0, 0.002]))
+    def in_asyncio(self, pick, prompt, given, patience):
+        async def both(context):
+            async for _ in context.astream(prompt, **given):
+                break
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(context.agenerate(prompt, **given), patience)
+
+        self.act("asyncio", "context", pick, lambda context: asyncio.run(both(context)))
+
+    @rule(pick=picks, prompt=prompts)
+    def score(self, pick, prompt):
+        self.act("score", "context", pick, lambda context: context.score(prompt).perplexity)
+
+    @rule(pick=picks, prompt=prompts)
+    def open_sequence(self, pick, prompt):
+        self.act("sequence", "context", pick, lambda context: context.sequence().feed(prompt), "sequence")
+
+    @rule(pick=picks, prompt=prompts)
+    def feed(self, pick, prompt):
+        self.act("feed", "sequence", pick, lambda sequence: sequence.feed(prompt))
+
+    @rule(pick=picks, given=generating, streaming=st.booleans())
+    def extend(self, pick, given, streaming):
+        method, keep = ("stream", "stream") if streaming else ("generate", None)
+        self.act("extend", "sequence", pick, lambda sequence: getattr(sequence, method)(**given), keep)
+
+    @rule(pick=picks)
+    def fork(self, pick):
+        self.act("fork", "sequence", pick, lambda sequence: sequence.fork(), "sequence")
+
+    @rule(pick=picks, count=mostly(st.integers(0, 12)))
+    def rewind(self, pick, count):
+        self.act("rewind", "sequence", pick, lambda sequence: sequence.rewind(count))
+
+    @rule(pick=picks, name=mostly(st.just("saved"), st.sampled_from(["", "absent/saved", "\0"])))
+    def save(self, pick, name):
+        self.act("save", "sequence", pick, lambda sequence: sequence.save(self.folder / name))
+
+    @rule(pick=picks, name=mostly(st.just("saved"), st.sampled_from(["", "absent", "llama"])))
+    def load(self, pick, name):
+        self.act("load", "context", pick, lambda context: context.load(self.folder / name), "sequence")
+
+    @rule(pick=picks)
+    def logits(self, pick):
+        def compare(sequence):
+            logits, home = sequence.logits, sequence._home
+            if not self.threads and not home.driver.context.adapted:
+                for architecture in ARCHITECTURES[:3]:
+                    if architecture not in self.judges:
+                        judge = llamapy.Model(self.folder / architecture)
+                        self.judges[architecture] = judge, judge.context(n_ctx=16)._home
+                    judge, usual = self.judges[architecture]
+                    if (home.fingerprint, home.setting) == (usual.fingerprint, usual.setting):
+                        assert_close(logits, fresh_logits(judge, sequence.tokens), 0.05)
+
+        self.act("logits", "sequence", pick, compare)
+
+    @rule(pick=picks, given=mostly(st.lists(texts, max_size=3)), truncate=mostly(st.just(True)), ranks=picks)
+    def embed(self, pick, given, truncate, ranks):
+        method, arguments = ("rerank", ["a", given]) if ranks == 3 else ("embed", [given])
+        self.act("embed", "embedder", pick, lambda each: getattr(each, method)(*arguments, truncate=truncate))
+
+    @rule(
+        kind=st.sampled_from(["stream", "sequence", "adapter", "embedder", "context", "model"]),
+        pick=picks,
+        how=st.sampled_from(["close", "drop", "collect"]),
+    )
+    def end(self, kind, pick, how):
+        def end(target):
+            if how == "close":
+                return target.close()
+            self.held[kind].remove(target)
+            cycle = [target]
+            cycle.append(cycle if how == "collect" else None)
+
+        self.act(how, kind, pick, end)
+        gc.collect(1)
+
+
+def main(steps, threads=0):
+    sys.path.append(str(ROOT / "scripts"))
+    import tiny_models
+
+    faulthandler.enable()
+    sys.unraisablehook = lambda failure: Machine.counts.update([f"UNRAISABLE {failure.exc_value!r}"])
+    quick = settings(
+        max_examples=10,
+        stateful_step_count=100,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    with tempfile.TemporaryDirectory() as name:
+        Machine.folder, Machine.threads = Path(name), threads
+        for architecture in ARCHITECTURES:
+            tiny_models.write(Machine.folder / architecture, architecture)
+        tiny_models.write_adapter(Machine.folder / "lora", 1)
+        for number in itertools.takewhile(lambda _: Machine.counts.total() < steps, itertools.count()):
+            run_state_machine_as_test(seed(number)(lambda: Machine()), settings=quick)
+    print(f"{Machine.counts.total()} steps:", dict(sorted(Machine.counts.items())))
+    assert not any(name.startswith("UNRAISABLE") for name in Machine.counts)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

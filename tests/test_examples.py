@@ -1,0 +1,30 @@
+import sys
+
+import pytest
+from helpers import ROOT, run
+
+SHOWS = {
+    "activations": "l_out-29",
+    "fork_and_save": "Restored: Once upon a time, a llama",
+    "lora": "Restored: True",
+    "make_files": "q8_0.gguf",
+    "many_at_once": "Tokyo",
+    "scores": "' Paris'",
+    "search": "Best: Llamas live in the Andes.",
+    "split": "RPC1    24-30",
+    "structured": "City(name='Paris'",
+    "tools": "weather {'city': 'Oslo'}",
+    "two_conversations": "Rome",
+}
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "examples").glob("*.py")), ids=lambda file: file.stem)
+def test_example(request, file, path, adapter_paths):
+    if file.stem == "split":
+        request.getfixturevalue("rpc")
+    assert SHOWS[file.stem] in run(sys.executable, file, path, adapter_paths[0]).stdout
+
+
+def test_gpu_check_with_workers_for_gpus(rpc):
+    lines = run(ROOT / "scripts/gpu-check", "--no-gpu", "--rounds", "1", env={"PYTHON": sys.executable}).stdout
+    assert (lines.count("\nok "), lines.count("of the bare loop")) == (10, 3)
