@@ -57,7 +57,10 @@ def placements(path: Path, first: str, second: str) -> Iterator[Result]:
     }
     for name, (options, layers) in cases.items():
         with llamapy.Model(path, **options) as model, ThreadPoolExecutor(4) as pool:
-            yield f"{name}: layers on {' '.join(model.placement.layers)}", list(model.placement.layers) == layers
+            yield (
+                f"{name}: layers on {' '.join(model.placement.layers)}",
+                list(model.placement.layers) == layers,
+            )
             error = np.abs(np.stack(list(pool.map(logits, [model] * 8, range(8)))) - expected).max()
             yield f"{name}: 8 contexts from 4 threads are within {error:.4f} of the CPU", error < TOLERANCE
 
@@ -87,7 +90,9 @@ def main() -> int:
         sys.exit("this engine sees no GPU; docs/devices.md says how to build for one")
     with ExitStack() as stack:
         gpus += [start_worker(stack) for _ in range(2 - len(gpus))]
-        print(f"llama.cpp {llamapy.engine().version}", *(f"{d.name}: {d.description}" for d in gpus), sep="\n")
+        print(
+            f"llama.cpp {llamapy.engine().version}", *(f"{d.name}: {d.description}" for d in gpus), sep="\n"
+        )
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
         tiny_models.write(path, width=WIDTH, layers=LAYERS, n_ctx=N_CTX, filler=N_VOCAB)
         results = []

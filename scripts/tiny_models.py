@@ -115,7 +115,7 @@ def _shapes(
 def _random(shapes: dict[str, tuple[int, ...]], seed: int) -> Tensors:
     random, tensors = np.random.default_rng(seed), {}
     for name, shape in shapes.items():
-        values = random.standard_normal(shape, np.float32)
+        values: NDArray[Any] = random.standard_normal(shape, np.float32)
         if name.endswith("norm.weight"):
             values = 1 + values / 10
         elif name.endswith("ssm_a"):

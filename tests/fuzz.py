@@ -1,4 +1,4 @@
-"""Properties of our parsers over any bytes. scripts/fuzz gives them to atheris, and test_fuzz.py to Hypothesis."""
+"""Properties of our parsers over any bytes, for atheris (scripts/fuzz) and Hypothesis (test_fuzz.py)."""
 
 import hashlib
 import json
@@ -57,7 +57,10 @@ def tools(data):
 def stops(data):
     """The text ends before the first stop string to be complete."""
     *given, reply = data[1:].split(b"\0", 4)
-    strings, text = [each.decode(errors="replace")[:99] for each in given if each], reply.decode(errors="replace")
+    strings, text = (
+        [each.decode(errors="replace")[:99] for each in given if each],
+        reply.decode(errors="replace"),
+    )
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in strings if stop in text]
     assert parse(Syntax(strings), reply, 1 + sum(data[:1]) % 8)[0] == (text[: min(ends)[1]] if ends else text)
 

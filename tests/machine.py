@@ -31,7 +31,22 @@ DOCUMENTED = (llamapy.Error, ValueError, TypeError, OSError)
 ARCHITECTURES = ["llama", "gemma2", "mamba", "bert"]
 
 NUMBERS = [0, 1, -1, 2, 3, 255, 2**31, 2**32 + 5, -(2**63), 10**400, 1e-300, 0.5, 1e300, math.nan, -math.inf]
-OTHERS = [None, True, "", "auto", "q8_0", "\0", "\ud800", "(", b"a", object(), len, int, np.zeros((2, 2)), np.int8(3)]
+OTHERS = [
+    None,
+    True,
+    "",
+    "auto",
+    "q8_0",
+    "\0",
+    "\ud800",
+    "(",
+    b"a",
+    object(),
+    len,
+    int,
+    np.zeros((2, 2)),
+    np.int8(3),
+]
 atoms = st.sampled_from(NUMBERS + OTHERS)
 keys = st.sampled_from([0, 5, -1, 2**40, None, "", "role", "content", "type", "name", "function", "CPU"])
 wild = atoms | st.lists(atoms, max_size=2) | st.dictionaries(keys, atoms, max_size=2)
@@ -249,7 +264,8 @@ class Machine(RuleBasedStateMachine):
     def end(self, kind, pick, how):
         def end(target):
             if how == "close":
-                return target.close()
+                target.close()
+                return
             self.held[kind].remove(target)
             cycle = [target]
             cycle.append(cycle if how == "collect" else None)

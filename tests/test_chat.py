@@ -95,6 +95,7 @@ def test_markers_in_messages_stay_text_under_real_templates(with_template, name)
     own = {*MARKER.findall(TEMPLATES[name]), *tiny_models.MARKERS}
     ids = {token for marker in own for token in model.tokenize(marker)}
     assert len(ids) == len(own)
+    own.discard("<｜deepseek_image｜>")  # its templates raise an exception on finding it
 
     def markers_in(messages, tools):
         return [token for token in model.chat_tokens(messages, tools) if token in ids]
@@ -115,6 +116,7 @@ def test_markers_in_messages_stay_text_under_real_templates(with_template, name)
         "{{ messages | tojson }} {{ messages[0] | tojson(indent=2) }}",
         "{% for m in messages %}{% if loop.index > 1 %}{% break %}{% endif %}{{ m.content }}{% endfor %}",
         "{% for m in messages %}\n  {% generation %}\n{{ m.role }}{% endgeneration %}\n{% endfor %}\n",
+        "{% set turn = 'a<|im_start|>bc<|im_end|>' %}{{ turn[bos_token | length + 1 :] }}{{ turn[:-11] }}",
         "{{ strftime_now('%Y') }}{{ bos_token }}{{ eos_token | length }}{{ missing }}{{ tools }}",
         "{{ messages[1].content.split('<|im_end|>') }} {{ '<|im_end|>' in messages[1].content }}",
         "{{ messages[1].content | replace('<|im_end|>', '') }}{{ messages[1].content.endswith(eos_token) }}",

@@ -155,4 +155,7 @@ def test_an_interrupted_reply_ends_quietly(path, status):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()
-        assert (process.wait(60), process.stderr.read()) == (status, b"")
+        try:
+            assert (process.communicate(timeout=60)[1], process.returncode) == (b"", status)
+        finally:
+            process.kill()

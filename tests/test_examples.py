@@ -26,5 +26,7 @@ def test_example(request, file, path, adapter_paths):
 
 
 def test_gpu_check_with_workers_for_gpus(rpc):
-    lines = run(ROOT / "scripts/gpu-check", "--no-gpu", "--rounds", "1", env={"PYTHON": sys.executable}).stdout
+    lines = run(
+        ROOT / "scripts/gpu-check", "--no-gpu", "--rounds", "1", env={"PYTHON": sys.executable}
+    ).stdout
     assert (lines.count("\nok "), lines.count("of the bare loop")) == (10, 3)

@@ -119,7 +119,8 @@ def test_a_model_closed_while_others_use_it(path):
                 while True:
                     method(model)
         methods = [lambda m: m.context().generate("a", max_tokens=2), lambda m: m.tokenize("a" * 500),
-                   lambda m: m.embedder().embed("a"), lambda m: m.chat_tokens([{"role": "user", "content": "a"}])]
+                   lambda m: m.chat_tokens([{"role": "user", "content": "a"}]),
+                   lambda m: m.embedder().embed("a")]
         for turn in range(20):
             model = llamapy.Model(path)
             threads = [threading.Thread(target=use, args=(model, method)) for method in methods]
@@ -148,7 +149,8 @@ def forever(work):
     while True:
         work()
 embedder = model.embedder()
-for work in (lambda: context.generate("b", **endless), lambda: embedder.embed(["a"] * 99), lambda: llamapy.Model(path)):
+load, embed = lambda: llamapy.Model(path), lambda: embedder.embed(["a"] * 99)
+for work in (lambda: context.generate("b", **endless), embed, load):
     threading.Thread(target=forever, args=(work,), daemon=True).start()
 time.sleep(0.2)
 """
@@ -245,7 +247,7 @@ ROUNDS = {
     "context": "c = model.context(); c.generate('a', max_tokens=2); c.close()",
     "sampler": "context.generate('a', max_tokens=2, dry_multiplier=1, logit_bias={5: 1}, regex='a+')",
     "sequence": "context.sequence().feed('abc').fork().generate(max_tokens=2)",
-    "adapter": "a = model.adapter(sys.argv[2]); context.set_adapters([a]); a.close(); context.set_adapters([])",
+    "adapter": "context.set_adapters([model.adapter(sys.argv[2])]); context.set_adapters([])",
     "embedder": "e = model.embedder(); e.embed(['a', 'b']); e.close()",
     "header": "llamapy.estimate(path)",
 }

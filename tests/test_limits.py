@@ -45,7 +45,9 @@ JOBS = {
     "text": lambda model, n: model.detokenize(model.tokenize("the cat " * 10 * n)),
     "messages": lambda model, n: model.chat_tokens([*user("a"), {"role": "assistant", "content": "b"}] * n),
     "markers in a message": lambda model, n: model.chat_tokens(user("<|im_end|>" * n)),
-    "schema": lambda _, n: grammar.from_schema(schema.checked({"properties": {f"k{i}": {} for i in range(n)}})),
+    "schema": lambda _, n: grammar.from_schema(
+        schema.checked({"properties": {f"k{i}": {} for i in range(n)}})
+    ),
     "blank reply": lambda _, n: reply([b" "] * n),
     "almost a stop": lambda _, n: reply([b"never"] * n),
     "calls": lambda _, n: reply([b'<tool_call>{"name": "f"}</tool_call>'] * n),

@@ -43,7 +43,8 @@ def test_default_params_are_what_c_sees(struct, include, tmp_path):
     casts = {name: "(double)" if name in numeric else "(double)(size_t)" for name in fields}
     prints = "".join(f'printf("%a\\n", {cast} p.{name});' for name, cast in casts.items())
     (tmp_path / "p.c").write_text(
-        f'#include <stdio.h>\n#include "llama.h"\nint main(void) {{ struct {struct} p = {function}(); {prints} }}'
+        f'#include <stdio.h>\n#include "llama.h"\n'
+        f"int main(void) {{ struct {struct} p = {function}(); {prints} }}"
     )
     library = _library.load().path
     run(

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.packaging
 
 MAIN_JOB = """
     with llamapy.Model(path) as model, model.context() as alice, model.context() as bob:
-        for context in (alice, bob):
-            assert "Paris" in context.generate([{"role": "user", "content": "Capital of France?"}], temperature=0).text
+        chat = [{"role": "user", "content": "Capital of France?"}]
+        assert all("Paris" in context.generate(chat, temperature=0).text for context in (alice, bob))
     print(llamapy.engine().route, llamapy.engine().prefix.is_relative_to(sys.prefix))
 """
 # Stands in for llama.cpp's source: it installs an engine that is already built, and notes its options.
@@ -65,7 +65,9 @@ def upstream(tmp_path):
     engine, folder = llamapy.engine(), tmp_path / "up stream"
     if engine.route == "conda-forge":
         pytest.skip("this engine's libraries cannot leave their environment")
-    shutil.copytree(engine.prefix / "include", folder / "ggml/include", ignore=shutil.ignore_patterns("llama*", "site"))
+    shutil.copytree(
+        engine.prefix / "include", folder / "ggml/include", ignore=shutil.ignore_patterns("llama*", "site")
+    )
     for part in ("include", "lib"):
         (folder / part).mkdir()
     shutil.copy(engine.prefix / "include/llama.h", folder / "include")
@@ -92,7 +94,10 @@ def build(clone, kind, **options):
 def install(what, version=None, env=None):
     """Returns the new environment's Python."""
     base, chosen = f"python{version}" if version else sys.executable, {"PYENV_VERSION": version or ""}
-    if not shutil.which(base) or subprocess.run([base, "-V"], env=os.environ | chosen, capture_output=True).returncode:
+    if (
+        not shutil.which(base)
+        or subprocess.run([base, "-V"], env=os.environ | chosen, capture_output=True).returncode
+    ):
         pytest.skip(f"{base} is not installed")
     run(base, "-m", "venv", "venv", env=chosen)
     run("venv/bin/pip", "install", "--no-compile", what, env=env)
@@ -161,7 +166,9 @@ def test_updating_the_engine(clone, upstream):
     header = upstream / "include/llama.h"
     header.write_text(header.read_text().replace("llama_time_us(void)", "llama_time_ns(void)"))
     newest = commit(upstream)
-    listed = run(clone / "scripts/update-engine", "HEAD", env={"LLAMAPY_REPOSITORY": upstream.as_uri()}).stdout
+    listed = run(
+        clone / "scripts/update-engine", "HEAD", env={"LLAMAPY_REPOSITORY": upstream.as_uri()}
+    ).stdout
     assert "\n-def llama_time_us(" in listed
     assert "\n+def llama_time_ns(" in listed
     assert "def llama_time_ns(" in (clone / "llamapy/native.py").read_text()

@@ -55,7 +55,7 @@ class Counting(Job):
 
 
 prompts = st.lists(st.sampled_from([[0] * 18, [1], [0], [2] * 5]), min_size=1, max_size=4).map(
-    lambda p: sum(p, [])
+    lambda p: [token for part in p for token in part]
 )
 events = st.tuples(
     prompts, st.integers(0, 40), st.integers(0, 3), st.sampled_from(["", "", "cancel", "abort"])

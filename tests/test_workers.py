@@ -199,7 +199,8 @@ def test_auto_fits_as_many_layers_as_small_devices_hold(start_worker, with_memor
         count = offloaded(model)
         assert 0 < count < 31 and fits(model) and not fits(load(n_gpu_layers=count + 1)), model.placement
         assert offloaded(load(fit_ctx=256)) > count
-        assert model.context().generate("The capital of France is", max_tokens=1, temperature=0).text == " Paris"
+        reply = model.context().generate("The capital of France is", max_tokens=1, temperature=0)
+        assert reply.text == " Paris"
         with pytest.raises(llamapy.DeviceError, match="not one layer"):
             llamapy.Model(path, devices=[tiny])
     """
@@ -243,7 +244,8 @@ def test_a_worker_lost_while_unused_is_an_error(start_worker, path):
         (device,) = llamapy.connect(sys.argv[2])
         llamapy.Model(path, devices=[device]).close()
         os.kill(int(sys.argv[3]), signal.SIGKILL)
-        while psutil.Process(int(sys.argv[3])).num_threads() > 1 or psutil.Process(int(sys.argv[3])).status() != "zombie":
+        worker = psutil.Process(int(sys.argv[3]))
+        while worker.num_threads() > 1 or worker.status() != "zombie":
             time.sleep(0.01)
         with pytest.raises(llamapy.DeviceError, match="worker at"):
             llamapy.Model(path, devices=[device])

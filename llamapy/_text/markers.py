@@ -13,6 +13,7 @@ from typing import Any
 
 _OPEN, _CLOSE, _BEFORE_ROLE = "\ud800", "\ud801", "\ud802"
 _FLAGS = re.compile(f"[{_OPEN}{_CLOSE}{_BEFORE_ROLE}]")
+_CHARACTER = re.compile(f"[{_OPEN}{_BEFORE_ROLE}]*[^{_OPEN}{_CLOSE}{_BEFORE_ROLE}]{_CLOSE}*")
 _ROLE_MARKER = re.compile(r"(\W+)(system|developer|user|assistant|tool|function|ipython|observation)\W+")
 
 
@@ -20,6 +21,13 @@ def unflag(value: Any) -> Any:
     if isinstance(value, str):
         return _FLAGS.sub("", value)
     return type(value)(map(unflag, value)) if type(value) in (list, tuple) else value
+
+
+def cut(value: Any, start: Any, stop: Any, step: Any) -> Any:
+    """A slice, in which flags take up no place."""
+    if isinstance(value, str) and _FLAGS.search(value):
+        return "".join(_CHARACTER.findall(value)[start:stop:step])
+    return value[start:stop:step]
 
 
 def is_flagged(text: str) -> bool:

@@ -116,7 +116,7 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
         ours, peers = (processes[contender].ask("memory")[0] for contender in (OURS, PEER))
         print(f"\nA further context with n_ctx=512, Q4_0\n  {OURS} {ours:.1f} MiB, {PEER} {peers:.1f} MiB")
         check(f"{ours:.1f} MiB; target under 20", ours < 20, missed)
-    ratios = {}
+    ratios: dict[str, dict[str, float]] = {}
     for name, case in CASES.items():
         if name in arguments.cases:
             rounds = max(1, arguments.rounds // 5) if case.slow else arguments.rounds
