@@ -13,14 +13,14 @@ namespace {
 
 constexpr size_t max_lines = 1 << 16;  // a worker's one call never returns to have them fetched
 
-// The engine logs a line in several pieces.
+// The engine logs a line in several pieces, and may break one off to report an error.
 class Lines {
 public:
     void add(ggml_log_level level, const char * text) {
         if (level != GGML_LOG_LEVEL_CONT) {
             level_ = level;
         }
-        if (lines_.empty() || lines_.back().second.back() == '\n') {
+        if (lines_.empty() || lines_.back().second.back() == '\n' || lines_.back().first != level_) {
             if (lines_.size() == max_lines) {
                 lines_.pop_front();
             }

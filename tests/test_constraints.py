@@ -15,6 +15,7 @@ import llamapy
 SHORT = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 NULL = {"type": "null"}
+FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 
 
 def record(**properties):
@@ -74,7 +75,7 @@ def contexts(tiny_file):
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_every_finished_reply_validates(contexts, name):
-    validator = jsonschema.Draft202012Validator(SCHEMAS[name], format_checker=jsonschema.FormatChecker())
+    validator = jsonschema.Draft202012Validator(SCHEMAS[name], format_checker=FORMATS)
     for context in contexts:
         replies = [context.generate("a", schema=SCHEMAS[name], seed=seed, temperature=2) for seed in range(6)]
         finished = [reply for reply in replies if reply.finish_reason == "stop"]
@@ -84,10 +85,15 @@ def test_every_finished_reply_validates(contexts, name):
             validator.validate(reply.parsed)
 
 
+def test_only_real_dates(context):
+    for pattern, years in (("^190[0-8]-02-29$", {1904, 1908}), ("^(0000|2000|2100)-02-29$", {2000})):
+        schema = {"type": "string", "format": "date", "pattern": pattern}
+        assert {int(context.generate("a", schema=schema, seed=n, temperature=9).parsed[:4]) for n in range(20)} == years
+
+
 class Pet(pydantic.BaseModel):
     name: str = pydantic.Field(max_length=8)
     born: datetime.date
-    friend: "Pet | None" = None
 
 
 @dataclasses.dataclass
@@ -156,6 +162,7 @@ def test_regular_expressions(contexts, pattern):
         ('root ::= ws root "+" | "1"\nws ::= " "*', r" *1\+*"),
         ('root ::= "\\u00e9" [\\u4e00-\\u4e05] "\\"\\n"', 'é[\u4e00-\u4e05]"\n'),
         ('root ::= reply start\nreply ::= "a"\nstart ::= "b"', "ab"),
+        ('root ::= aB a-b Root\naB ::= "start"\na-b ::= [a-b]\nRoot ::= "c"', "start[ab]c"),
     ],
 )
 def test_grammars(context, grammar, pattern):

@@ -104,9 +104,8 @@ class Driver:
         self._cancellations |= job is None or job.cancelled
 
     def _work(self) -> None:
-        scheduler = self._scheduler
         with cores.sharing(self._n_threads) as n_threads:
-            while scheduler.running or scheduler.waiting or scheduler.touched:
+            while self._scheduler.busy:
                 try:
                     self._step(n_threads)
                 except BaseException as error:

@@ -28,6 +28,10 @@ class Scheduler:
         self.changed = False  # whether admission could go differently from last time
         self._context = context
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting or self.touched)
+
     def add(self, job: Job) -> None:
         self.waiting.append(job)
         self.changed = True

@@ -83,7 +83,8 @@ def for_generation(model: ModelHandle, options: CacheOptions) -> Params:
     params = _common(model, options)
     if not generates(model):
         raise Error(f"this {model.architecture} model does not generate text token by token; try embedder()")
-    params.pooling_type = native.LLAMA_POOLING_TYPE_NONE
+    if f"{model.architecture}.pooling_type" in model.metadata:
+        params.pooling_type = native.LLAMA_POOLING_TYPE_NONE
     params.n_ctx = options["n_ctx"] or min(model.n_ctx_train or DEFAULT_N_CTX, DEFAULT_N_CTX)
     params.n_batch = min(options["n_batch"], params.n_ctx)
     params.n_ubatch = min(options["n_ubatch"], params.n_batch)

@@ -50,6 +50,19 @@ def from_regex(pattern: str) -> str:
     return f"reply: /{escaped}/\n"
 
 
+def _distinct_names(gbnf: str) -> str:
+    """The converter takes "start" for itself, and cannot tell fooBar from foo-bar."""
+    owners = {"start": "", "root": "root"}
+
+    def rename(match: re.Match[str]) -> str:
+        name = match[1]
+        if not name or owners.setdefault(re.sub("[-_]", "", name.lower()), name) == name:
+            return match[0]
+        return f"{name}-{name.encode().hex()}"
+
+    return re.sub(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^]\\])*]?|#.*|\{[\d, ]*\}|([\w-]+)', rename, gbnf)
+
+
 def from_gbnf(source: str) -> str:
     """Raises `GrammarError`."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -60,7 +73,7 @@ def from_gbnf(source: str) -> str:
         code = int(match[0][2:], 16)
         return chr(code) if code > 127 else f"\\x{code:02x}"
 
-    source = _bounded("grammar", source)
+    source = _distinct_names(_bounded("grammar", source))
     try:
         lark = gbnf_to_lark(re.sub(r"\\(\\|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})", unescape, source))
     except Exception as error:  # the converter raises Exception itself
