@@ -69,6 +69,10 @@ def _wordpiece(writer: gguf.GGUFWriter) -> list[str]:
     return tokens
 
 
+def _heads(width: int) -> int:
+    return max(2, width // 64)
+
+
 def _shapes(
     architecture: str, n_vocab: int, width: int, layers: int, n_ctx: int
 ) -> dict[str, tuple[int, ...]]:
@@ -109,7 +113,15 @@ def _shapes(
         block |= {"post_attention_norm.weight": vector, "post_ffw_norm.weight": vector}
     elif architecture != "bert":
         outer["output.weight"] = (n_vocab, width)
-    return outer | {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
+    blocks = [block] * layers
+    if architecture == "lfm2":
+        outer["token_embd_norm.weight"] = outer.pop("output_norm.weight")
+        convolving = {name: shape for name, shape in block.items() if "ffn" in name or "norm" in name}
+        convolving |= {"shortconv.conv.weight": (width, 3), "shortconv.in_proj.weight": (3 * width, width)}
+        convolving["shortconv.out_proj.weight"] = square
+        block |= {f"attn_{name}_norm.weight": (width // _heads(width),) for name in "qk"}
+        blocks = [block if n % 2 else convolving for n in range(layers)]
+    return outer | {f"blk.{n}.{name}": shape for n, each in enumerate(blocks) for name, shape in each.items()}
 
 
 def _random(shapes: dict[str, tuple[int, ...]], seed: int) -> Tensors:
@@ -164,7 +176,7 @@ def write(
     shard_tensors: int = 0,
     poisoned: bool = False,
 ) -> Path:
-    """`architecture` is llama, gemma2 (a sliding window of 8), mamba (recurrent) or bert.
+    """`architecture` is llama, gemma2 (a sliding window of 8), mamba (recurrent), lfm2 (hybrid) or bert.
 
     `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens, and
     `added` are user-defined ones. A model with a `script` recites those distinct pieces and markers, and
@@ -175,10 +187,13 @@ def write(
     writer.add_context_length(n_ctx)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(0 if architecture == "mamba" else 2 * width)
-    writer.add_head_count(0 if architecture == "mamba" else max(2, width // 64))
+    writer.add_head_count(0 if architecture == "mamba" else _heads(width))
     writer.add_layer_norm_rms_eps(EPSILON)
     if architecture == "gemma2":
         writer.add_sliding_window(8)
+    elif architecture == "lfm2":
+        writer.add_head_count_kv([n % 2 * _heads(width) for n in range(layers)])
+        writer.add_shortconv_l_cache(3)
     elif architecture == "mamba":
         writer.add_ssm_conv_kernel(4)
         writer.add_ssm_inner_size(2 * width)

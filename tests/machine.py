@@ -23,12 +23,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import llamapy
+from llamapy._loop import driver
 from llamapy._options import declared
 from llamapy._safe.handle import live_allocations
 
 HANG = 120  # seconds for one step
 DOCUMENTED = (llamapy.Error, ValueError, TypeError, OSError)
-ARCHITECTURES = ["llama", "gemma2", "mamba", "bert"]
+ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2", "bert"]
 
 NUMBERS = [0, 1, -1, 2, 3, 255, 2**31, 2**32 + 5, -(2**63), 10**400, 1e-300, 0.5, 1e300, math.nan, -math.inf]
 OTHERS = [
@@ -133,7 +134,7 @@ class Machine(RuleBasedStateMachine):
         self.judges.clear()
         wait_until(lambda: not live_allocations() or (gc.collect() and False))
 
-    @initialize(architecture=st.sampled_from(ARCHITECTURES[:3]))
+    @initialize(architecture=st.sampled_from(ARCHITECTURES[:-1]))
     def start(self, architecture):
         self.held["model"].append(model := llamapy.Model(self.folder / architecture))
         self.held["context"].append(context := model.context(n_ctx=128))
@@ -241,7 +242,7 @@ class Machine(RuleBasedStateMachine):
         def compare(sequence):
             logits, home = sequence.logits, sequence._home
             if not self.threads and not home.driver.context.adapted:
-                for architecture in ARCHITECTURES[:3]:
+                for architecture in ARCHITECTURES[:-1]:
                     if architecture not in self.judges:
                         judge = llamapy.Model(self.folder / architecture)
                         self.judges[architecture] = judge, judge.context(n_ctx=16)._home
@@ -279,6 +280,8 @@ def main(steps, threads=0):
     import tiny_models
 
     faulthandler.enable()
+    gc.freeze()
+    driver._LINGER = 0.002  # so that contexts' threads end and start all the time
     sys.unraisablehook = lambda failure: Machine.counts.update([f"UNRAISABLE {failure.exc_value!r}"])
     quick = settings(
         max_examples=10,

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny_models
-from helpers import GREEDY, assert_close, fresh_logits, tokens
+from helpers import GREEDY, assert_close, fresh_logits, script, tokens
 
 import llamapy
 
@@ -53,6 +53,17 @@ def test_a_change_drops_what_was_cached_or_saved(model, context, adapter_paths, 
     expected = fresh_logits(model, PROMPT, adapters=[adapter])
     assert_close(sequence.logits, expected)
     assert_close(model.context(adapters=[adapter]).load(tmp_path / "base").logits, expected)
+
+
+def test_many_adapters_loaded_after_the_context(path, tmp_path):
+    """Each adds nodes to the graph, and the engine aborts when those run out."""
+    source = """
+        context = (model := llamapy.Model(path)).context()
+        context.generate("a", max_tokens=1)
+        context.set_adapters([model.adapter(sys.argv[2]) for _ in range(300)])
+        print(len(context.generate("a", max_tokens=2, ignore_eos=True).tokens))
+    """
+    assert script(source, path, tiny_models.write_adapter(tmp_path / "a.gguf", 1)).stdout == "2\n"
 
 
 def test_a_change_waits_for_earlier_requests(model, context, adapter_paths):

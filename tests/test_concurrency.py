@@ -39,7 +39,7 @@ def idle(context):
     return not scheduler.running and not scheduler.waiting and context._driver._inbox.empty()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
 def test_threads_get_what_they_would_alone(tiny_file, architecture):
     model = llamapy.Model(tiny_file(architecture))
 
@@ -52,7 +52,7 @@ def test_threads_get_what_they_would_alone(tiny_file, architecture):
     assert together == [ask(model.context(**EXACT), n) for n in range(12)]
 
 
-@pytest.mark.parametrize("name", ["smol", "gemma2", "mamba"])
+@pytest.mark.parametrize("name", ["smol", "gemma2", "mamba", "lfm2"])
 def test_batched_logits_equal_a_fresh_contexts(request, tiny_file, name):
     model = request.getfixturevalue(name) if name == "smol" else llamapy.Model(tiny_file(name))
     context, prompts = model.context(n_ctx=512), [tokens(20) + tokens(3 + n, n) for n in range(6)]
@@ -282,7 +282,7 @@ def test_a_reply_goes_on_past_the_context_when_it_shifts(tiny_file, architecture
     assert len(context.generate("a", ignore_eos=True).tokens) == 64
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
 def test_500_mixed_requests_from_32_threads_on_a_small_context(tiny_file, architecture):
     model = llamapy.Model(tiny_file(architecture))
     context = model.context(n_ctx=200, n_seq_max=6)

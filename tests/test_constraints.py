@@ -88,7 +88,9 @@ def test_every_finished_reply_validates(contexts, name):
 def test_only_real_dates(context):
     for pattern, years in (("^190[0-8]-02-29$", {1904, 1908}), ("^(0000|2000|2100)-02-29$", {2000})):
         schema = {"type": "string", "format": "date", "pattern": pattern}
-        assert {int(context.generate("a", schema=schema, seed=n, temperature=9).parsed[:4]) for n in range(20)} == years
+        assert {
+            int(context.generate("a", schema=schema, seed=n, temperature=9).parsed[:4]) for n in range(20)
+        } == years
 
 
 class Pet(pydantic.BaseModel):

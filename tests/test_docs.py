@@ -9,7 +9,9 @@ from helpers import ROOT, script
 import llamapy
 
 PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SAMPLES = {page.name: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text)) for page, text in PAGES.items()}
+SAMPLES = {
+    page.name: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text)) for page, text in PAGES.items()
+}
 
 
 @pytest.mark.parametrize("name", [name for name, code in SAMPLES.items() if code])
@@ -34,6 +36,13 @@ def test_the_options_page_is_not_stale():
 
 
 def test_every_public_name_is_in_the_api_page(model, context):
-    objects = [model, model.vocab, context, context.sequence(), model.embedder(), context.generate("a", max_tokens=1)]
+    objects = [
+        model,
+        model.vocab,
+        context,
+        context.sequence(),
+        model.embedder(),
+        context.generate("a", max_tokens=1),
+    ]
     names = {*llamapy.__all__, *(name for each in objects for name in dir(each) if not name.startswith("_"))}
     assert names - set(re.findall(r"\w+", PAGES[ROOT / "docs/api.md"])) == set()

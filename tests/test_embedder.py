@@ -45,7 +45,7 @@ def test_513_tokens_are_refused_unless_truncated(minilm):
         minilm.embedder(n_ctx=513)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
 def test_pooling_of_a_causal_models_hidden_states(tiny_file, architecture):
     model, text, states = llamapy.Model(tiny_file(architecture, n_ctx=1024)), "abcdefg" * 100, []
     context = model.context(hooks={"result_norm": lambda _name, values: states.extend(values)})

@@ -190,7 +190,7 @@ def test_logprobs_are_those_of_the_raw_logits(model, context):
     assert len(context.generate("a", max_tokens=1, logprobs=10**6, **GREEDY).logprobs[0].top) == 262
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
 def test_score_agrees_with_generation(tiny_file, architecture):
     context = llamapy.Model(tiny_file(architecture)).context()
     reply = context.generate([5], max_tokens=200, logprobs=0, seed=1, ignore_eos=True)
@@ -209,7 +209,7 @@ def test_score_holds_few_rows_of_logits_at_once(model):
     assert (sum(meter.batches), max(meter.batches)) == (499, 64)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
 def test_prefix_reuse_equals_a_fresh_context(tiny_file, architecture):
     model, meter, base = llamapy.Model(tiny_file(architecture)), Meter(), tokens(60)
     context = model.context(hooks=meter.hooks)
@@ -220,7 +220,7 @@ def test_prefix_reuse_equals_a_fresh_context(tiny_file, architecture):
         assert_close(sorted(reply.logprobs[0].top.items()), sorted(fresh.logprobs[0].top.items()))
         assert meter.take() == len(prompt) - reply.usage.cached_tokens
         cached.append(reply.usage.cached_tokens)
-    assert cached == ([0, 60, 0, 0, 0] if architecture == "mamba" else [0, 60, 59, 30, 9])
+    assert cached == ([0, 60, 0, 0, 0] if architecture in ("mamba", "lfm2") else [0, 60, 59, 30, 9])
 
 
 def test_a_window_that_has_moved_on_is_recomputed(tiny_file):

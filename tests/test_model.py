@@ -248,6 +248,13 @@ def test_rope_options_take_effect(model, tiny_file):
     plain = fresh_logits(model, tokens(40))
     for options in ({"rope_freq_base": 100}, {"rope_freq_scale": 0.25}):
         assert np.abs(fresh_logits(model, tokens(40), **options) - plain).max() > 0.05
+    yarn = {"rope_scaling_type": "yarn", "rope_freq_scale": 0.25}
+    stretched = fresh_logits(model, tokens(200), **yarn)
+    for name, value in {"ext_factor": 0.5, "beta_fast": 4, "beta_slow": 4, "orig_ctx": 64}.items():
+        option = {f"yarn_{name}": value}
+        assert np.abs(fresh_logits(model, tokens(200), **yarn, **option) - stretched).max() > 0.05
+        with pytest.raises(ValueError, match="cannot be honoured without"):
+            model.context(**option)
     with pytest.raises(ValueError, match="does not use RoPE"):
         llamapy.Model(tiny_file("mamba")).context(rope_freq_base=100)
 

@@ -14,7 +14,7 @@ import llamapy
 from llamapy._api import state_file
 
 
-@pytest.fixture(params=["smol", "llama", "gemma2", "mamba"])
+@pytest.fixture(params=["smol", "llama", "gemma2", "mamba", "lfm2"])
 def any_model(request, tiny_file):
     return (
         request.getfixturevalue("smol")

@@ -47,7 +47,7 @@ class CacheOptions(ComputeOptions, total=False):
     rope_freq_base: Annotated[float | None, Option(None, "RoPE's base frequency.", 1, 1e12)]
     rope_freq_scale: Annotated[float | None, Option(None, "RoPE's frequency scale.", 1e-6, 1000)]
     yarn_ext_factor: Annotated[float | None, Option(None, "YaRN's extrapolation mix.", 0, 1000)]
-    yarn_attn_factor: Annotated[float | None, Option(None, "YaRN's magnitude scale.", 0.001, 1000)]
+    # There is no yarn_attn_factor: under YaRN, the engine overwrites it.
     yarn_beta_fast: Annotated[float | None, Option(None, "YaRN's low correction dimension.", 0.001, 1e6)]
     yarn_beta_slow: Annotated[float | None, Option(None, "YaRN's high correction dimension.", 0.001, 1e6)]
     yarn_orig_ctx: Annotated[int | None, Option(None, "The context length before YaRN.", 1)]
@@ -99,20 +99,25 @@ def for_generation(model: ModelHandle, options: CacheOptions) -> Params:
     params.type_k = constant("GGML_TYPE_", options["type_k"])
     params.type_v = constant("GGML_TYPE_", options["type_v"])
     params.offload_kqv = options["offload_kqv"]
-    for name in ROPE_OPTIONS:
-        if (value := dict(options)[name]) is not None:
-            if model.rope_type == "none":
-                raise ValueError(f"{name} cannot be honoured: this model does not use RoPE")
-            setattr(
-                params, name, constant("LLAMA_ROPE_SCALING_TYPE_", value) if isinstance(value, str) else value
-            )
-    if options["rope_freq_scale"] not in (None, 1) and options["rope_scaling_type"] == "none":
-        raise ValueError('rope_freq_scale cannot be honoured with rope_scaling_type="none"')
-    if options["rope_freq_scale"] is not None and options["rope_scaling_type"] is None:
-        stated = model.metadata.get(f"{model.architecture}.rope.scaling.type")
-        if stated == "none":  # under which the engine would ignore the scale
-            params.rope_scaling_type = native.LLAMA_ROPE_SCALING_TYPE_LINEAR
+    _set_rope(params, model, options)
     return params
+
+
+def _set_rope(params: Params, model: ModelHandle, options: CacheOptions) -> None:
+    given = {name: value for name in ROPE_OPTIONS if (value := dict(options)[name]) is not None}
+    scaling = options["rope_scaling_type"] or model.metadata.get(f"{model.architecture}.rope.scaling.type")
+    for name, value in given.items():
+        if model.rope_type == "none":
+            raise ValueError(f"{name} cannot be honoured: this model does not use RoPE")
+        if name.startswith("yarn_") and scaling != "yarn":
+            raise ValueError(f'{name} cannot be honoured without rope_scaling_type="yarn"')
+        setattr(
+            params, name, constant("LLAMA_ROPE_SCALING_TYPE_", value) if isinstance(value, str) else value
+        )
+    if scaling == "none" and given.get("rope_freq_scale", 1) != 1:  # the engine would ignore the scale
+        if options["rope_scaling_type"]:
+            raise ValueError('rope_freq_scale cannot be honoured with rope_scaling_type="none"')
+        params.rope_scaling_type = native.LLAMA_ROPE_SCALING_TYPE_LINEAR
 
 
 def embedding_length(model: ModelHandle, asked: int | None) -> int:

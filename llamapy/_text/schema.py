@@ -88,7 +88,9 @@ def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
         yield node
         children = [node.get(key) for key in _ONE_SCHEMA]
         children += [child for key in _LISTS if isinstance(node.get(key), list) for child in node[key]]
-        children += [child for key in _MAPS if isinstance(node.get(key), dict) for child in node[key].values()]
+        children += [
+            child for key in _MAPS if isinstance(node.get(key), dict) for child in node[key].values()
+        ]
         for child in children:
             yield from _subschemas(child)
 
