@@ -112,8 +112,13 @@ void llamapy_batch_cancel(struct llamapy_batch * batch, bool cancel);
 int32_t llamapy_batch_run(struct llamapy_batch * batch, struct llamapy_run * runs, int32_t n_runs,
                           const llama_token * tokens, const float * embeddings);
 
-// ---- Workers. These need an engine with the RPC backend, and throw without one.
+// ---- Workers
 
+// Makes a context send its graph at each step. Otherwise it asks the worker to repeat the last one, which
+// the worker forgets whenever any context frees a buffer there; the engine then aborts.
+void llamapy_resend_graphs(struct llama_context_params * params);
+
+// These two need an engine with the RPC backend, and throw without one.
 ggml_backend_reg_t llamapy_worker_connect(const char * endpoint);
 
 // Returns only if it cannot listen.

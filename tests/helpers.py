@@ -79,7 +79,7 @@ class Meter:
 
     def __init__(self, then=None):
         self.batches, self.then = [], then
-        self.hooks = {"attn_norm-0": self.record}
+        self.hooks = {"l_out-0": self.record}
 
     def record(self, _name, values):
         self.batches.append(values.size // values.shape[-1])

@@ -117,6 +117,7 @@ def test_the_output_head_can_stay_on_the_cpu_and_a_tensor_can_go_to_a_gpu(pair, 
         ({"main_gpu": 2}, "not one of the GPUs"),
         ({"main_gpu": 0, "split_mode": "layer"}, "no effect"),
         ({"split_mode": "row"}, 'lacks split_mode="row"'),
+        ({"split_mode": "tensor"}, "can abort on a worker"),
         ({"tensor_overrides": {"exps": "CPU"}}, "matches none of .*blk.N.ffn_up"),
         ({"vocab_only": True}, "no weights to place"),
     ],
@@ -153,22 +154,14 @@ def test_all_features_from_many_threads_on_a_split_model(pair, path, adapter_pat
     assert results == [use(llamapy.Model(path, n_gpu_layers=0), seed) for seed in range(12)]
 
 
-def test_a_tensor_split_works_or_is_refused(start_worker, deep, smol):
+def test_a_context_goes_on_after_its_sibling_has_freed_memory_on_the_worker(start_worker, path):
     source = """
-        import numpy as np
-        devices = [device for address in sys.argv[2:] for device in llamapy.connect(address)]
-        logits = lambda model: model.context(n_ctx=64).sequence().feed("The capital of").feed(" a").logits
-        try:
-            model = llamapy.Model(path, devices=devices, split_mode="tensor")
-            assert np.abs(logits(model) - logits(llamapy.Model(path, n_gpu_layers=0))).max() < 0.1
-            print("works on", *set(model.placement.layers))
-        except llamapy.DeviceError as error:
-            print("refused:", error)
+        model = llamapy.Model(path, devices=llamapy.connect(sys.argv[2]))
+        sequence = model.context().sequence().feed("abc").feed([5]).feed([6])
+        model.context().close()
+        print(len(sequence.feed([7])))
     """
-    addresses = [start_worker().address for _ in range(2)]
-    for path in (deep, smol.path):
-        outcome = script(source, path, *addresses).stdout
-        assert outcome == "works on RPC0+RPC1\n" or (outcome.startswith("refused: ") and "tensor" in outcome)
+    assert script(source, path, start_worker().address).stdout == "6\n"
 
 
 @pytest.fixture(scope="module")

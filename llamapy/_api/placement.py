@@ -174,6 +174,9 @@ def _check_mode(mode: SplitMode, gpus: tuple[Backend, ...], with_layers: int) ->
     # The engine would quietly split by layer instead.
     if mode == "row" and (lacking := [gpu.name for gpu in gpus if not gpu.splits_rows]):
         raise refusal(f'the backend of {lacking[0]} lacks split_mode="row"')
+    if mode == "tensor" and (remote := [gpu.name for gpu in gpus if gpu.endpoint]):
+        # It caches its graphs on the worker, which forgets them when any context frees memory.
+        raise refusal(f'split_mode="tensor" can abort on a worker such as {remote[0]}; split by layer')
     if mode == "tensor" and with_layers < len(gpus):
         raise refusal('tensor_overrides cannot add a GPU to split_mode="tensor"')
 

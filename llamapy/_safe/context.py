@@ -59,6 +59,8 @@ class ContextHandle(Handle[native.llama_context]):
             model.close()
 
     def _create(self, model: ModelHandle, params: native.llama_context_params) -> None:
+        if any(gpu.endpoint for gpu in model.layout.gpus):
+            native.llamapy_resend_graphs(params)
         with log.explained(Error, "cannot create the context") as lines, process.setup_lock, model.lock:
             super().__init__(
                 required(native.llama_init_from_model(model.pointer, params)),

@@ -23,6 +23,10 @@ def unflag(value: Any) -> Any:
     return type(value)(map(unflag, value)) if type(value) in (list, tuple) else value
 
 
+def length(value: Any) -> int:
+    return len(unflag(value) if isinstance(value, str) else value)
+
+
 def cut(value: Any, start: Any, stop: Any, step: Any) -> Any:
     """A slice, in which flags take up no place."""
     if isinstance(value, str) and _FLAGS.search(value):

@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from .._errors import TemplateError
-from .markers import Markers, cut, is_flagged, unflag
+from .markers import Markers, cut, is_flagged, length, unflag
 
 MAX_OUTPUT = 2**24  # characters
 MAX_STEPS = 5_000_000  # turns of loops, and calls
@@ -126,8 +126,6 @@ class _Rewrite(NodeTransformer):
             node.data = self._markers.flag(node.data)
         elif isinstance(node, nodes.Compare | nodes.Operand):
             node.expr = _filtered(node.expr, "_unflag")
-        elif isinstance(node, nodes.Filter) and node.name in ("length", "count") and node.node:
-            node.node = _filtered(node.node, "_unflag")
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             bounds = (bound or nodes.Const(None) for bound in (node.arg.start, node.arg.stop, node.arg.step))
             return _filtered(node.node, "_cut", *bounds)
@@ -150,7 +148,7 @@ def _environment() -> _Sandbox:
             replace(context, text, old if is_flagged(str(text)) else unflag(old), *rest, **keywords)
         )
 
-    environment.filters.update(tojson=_tojson, replace=replace_flagged)
+    environment.filters.update(tojson=_tojson, replace=replace_flagged, length=length, count=length)
     environment.filters.update(_counted=_counted, _bounded=_bounded, _unflag=unflag, _cut=cut)
     environment.globals["raise_exception"] = _raise
     return environment
