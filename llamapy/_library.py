@@ -9,8 +9,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -32,7 +31,6 @@ _SHIM = {"win32": "libllamapy.dll", "darwin": "libllamapy.dylib"}.get(sys.platfo
 _LEVELS = {1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}  # by ggml_log_level
 
 _logger = logging.getLogger("llamapy.engine")
-_thread = threading.local()
 _loading = threading.RLock()
 _loaded: Library | None = None
 
@@ -42,6 +40,16 @@ class Line(NamedTuple):
 
     level: int
     text: str
+
+
+class _Captures(threading.local):
+    """The lists that collect what the engine logs during this thread's calls."""
+
+    def __init__(self) -> None:
+        self.stack: list[list[Line]] = []
+
+
+captures = _Captures()
 
 
 class Library:
@@ -103,11 +111,11 @@ class Library:
         return result
 
     def forward_log(self) -> None:
-        """Hand the lines collected so far to `logging`, and to this thread's `captured_log`."""
+        """Hand the lines collected so far to `logging`, and to this thread's `captures`."""
         level, lines = ctypes.c_int(), []
         while (text := self._shim.llamapy_take_log(ctypes.byref(level))) is not None:
             lines.append(Line(_LEVELS.get(level.value, logging.INFO), text.decode(errors="replace").rstrip()))
-        for capture in getattr(_thread, "captures", ()):
+        for capture in captures.stack:
             capture.extend(lines)
         for line in lines:
             _logger.log(line.level, "%s", line.text)
@@ -167,15 +175,3 @@ def function(result: Any, *arguments: Any) -> Callable[[_F], _F]:
         return cast("_F", first_call)
 
     return decorate
-
-
-@contextmanager
-def captured_log() -> Iterator[list[Line]]:
-    """Collect what the engine logs during this thread's calls."""
-    lines: list[Line] = []
-    outer = getattr(_thread, "captures", ())
-    _thread.captures = (*outer, lines)
-    try:
-        yield lines
-    finally:
-        _thread.captures = outer

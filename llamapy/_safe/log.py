@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from .._errors import DeviceError, Error
-from .._library import Line, captured_log
+from .._library import Line, captures
 
 _OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|bad_alloc|Cannot allocate", re.I)
 
@@ -28,13 +27,19 @@ def _failure(kind: type[Error], what: str, lines: list[Line], cause: str) -> Err
     return (DeviceError if _OUT_OF_MEMORY.search(reason) else kind)(f"{what}: {reason}")
 
 
-@contextmanager
-def explained(kind: type[Error], what: str) -> Iterator[list[Line]]:
+class explained:
     """Capture the log, and give any plain `Error` raised inside its kind and the engine's reason."""
-    with captured_log() as lines:
-        try:
-            yield lines
-        except Error as error:
-            if type(error) is not Error:
-                raise
-            raise _failure(kind, what, lines, str(error)) from None
+
+    # Not a generator, whose cost would show in each token's step.
+    def __init__(self, kind: type[Error], what: str) -> None:
+        self._kind, self._what = kind, what
+
+    def __enter__(self) -> list[Line]:
+        lines: list[Line] = []
+        captures.stack.append(lines)
+        return lines
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, _traceback: object) -> None:
+        lines = captures.stack.pop()
+        if kind is Error:
+            raise _failure(self._kind, self._what, lines, str(error)) from None

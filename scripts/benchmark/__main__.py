@@ -28,20 +28,23 @@ class Case(NamedTuple):
 
     title: str
     unit: str
+    rounds: int
     contenders: tuple[str, ...]
     targets: dict[str, float]
-    slow: bool = False
 
 
+_ALL = (BARE, OURS, PEER, SERVER)
 CASES = {
-    "generate": Case("One stream", "tokens/s", (BARE, OURS, PEER, SERVER), {BARE: 0.98}),
-    "prompt": Case("Prompt of 512 tokens", "tokens/s", (BARE, OURS, PEER, SERVER), {BARE: 0.98}),
-    "threads": Case("8 streams from threads", "tokens/s", (BARE, OURS, PEER, SERVER), {BARE: 0.95}),
-    "tasks": Case("8 streams from asyncio", "tokens/s", (BARE, OURS), {BARE: 0.95}),
-    "schema": Case("Five-field schema", "tokens/s", (BARE, OURS, PEER), {BARE: 1.3}),
-    "shared": Case("16 requests, one 1,000-token system prompt", "s", (PEER, OURS, SERVER), {}, slow=True),
-    "embed": Case("256 sentences, MiniLM", "texts/s", (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}),
+    "generate": Case("One stream", "tokens/s", 60, _ALL, {BARE: 0.98}),
+    "prompt": Case("Prompt of 512 tokens", "tokens/s", 15, _ALL, {BARE: 0.98}),
+    "threads": Case("8 streams from threads", "tokens/s", 21, _ALL, {BARE: 0.95}),
+    "tasks": Case("8 streams from asyncio", "tokens/s", 15, (BARE, OURS), {BARE: 0.95}),
+    "schema": Case("Five-field schema", "tokens/s", 9, (BARE, OURS, PEER), {BARE: 1.3}),
+    "shared": Case("16 requests, one 1,000-token system prompt", "s", 2, (PEER, OURS, SERVER), {}),
+    "embed": Case("256 sentences, MiniLM", "texts/s", 7, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}),
 }
+
+Results = dict[str, dict[int, tuple[Any, float]]]  # by contender and round: the result, and its seconds
 
 
 class Process:
@@ -65,36 +68,46 @@ class Process:
         self._process.wait()
 
 
-def measure(name: str, processes: dict[str, Process], rounds: int) -> dict[str, list[tuple[Any, float]]]:
-    """The first round only warms up. The order turns, so that drift favours nobody."""
+def measure(name: str, processes: dict[str, Process], rounds: int) -> Results:
+    """Round 0 only warms up. The order turns, so that drift favours nobody."""
     contenders = CASES[name].contenders
-    results: dict[str, list[tuple[Any, float]]] = {contender: [] for contender in contenders}
+    results: Results = {contender: {} for contender in contenders}
     for turn in range(rounds + 1):
-        for contender in contenders[:: -1 if turn % 2 else 1]:
+        # Telling llamapy from the bare loop takes many rounds. The peers are far enough off for fewer.
+        playing = contenders[:2] if BARE in contenders and rounds > 2 and turn % 3 else contenders
+        for contender in playing[:: -1 if turn % 2 else 1]:
             process, case = (PEER, "embed_flash") if contender == PEER_FLASH else (contender, name)
-            results[contender].append(processes[process].ask(case))
-    return {contender: rows[1:] for contender, rows in results.items()}
+            results[contender][turn] = processes[process].ask(case)
+    for rows in results.values():
+        del rows[0]
+    return results
 
 
-def report(name: str, results: dict[str, list[tuple[Any, float]]], missed: list[str]) -> dict[str, float]:
+def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     case = CASES[name]
     speeds = {
-        c: [(1 if case.unit == "s" else n) / seconds for n, seconds in rows] for c, rows in results.items()
+        contender: {turn: (1 if case.unit == "s" else n) / seconds for turn, (n, seconds) in rows.items()}
+        for contender, rows in results.items()
     }
 
+    def ratios(contender: str, baseline: str) -> list[float]:
+        return sorted(speed / speeds[baseline][turn] for turn, speed in speeds[contender].items())
+
     def ratio(contender: str, baseline: str) -> float:
-        return median(a / b for a, b in zip(speeds[contender], speeds[baseline], strict=True))
+        return median(ratios(contender, baseline))
 
     print(f"\n{case.title}")
     for contender, rows in results.items():
-        seconds = median(seconds for _, seconds in rows)
-        figure = seconds if case.unit == "s" else median(speeds[contender])
-        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{ratio(contender, case.contenders[0]):6.3f}"
+        seconds, (count, _) = median(seconds for _, seconds in rows.values()), rows[max(rows)]
+        spread = ratios(contender, case.contenders[0])
+        figure = seconds if case.unit == "s" else median(speeds[contender].values())
+        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{median(spread):6.3f}"
+        line += f" ({spread[len(spread) // 4]:.2f} to {spread[-1 - len(spread) // 4]:.2f})"
         if name == "schema" and contender != BARE:
-            each, tokens = 1000 * seconds / work.OBJECTS, rows[0][0] / work.OBJECTS
+            each, tokens = 1000 * seconds / work.OBJECTS, count / work.OBJECTS
             line += f"  {each:.0f} ms and {tokens:.0f} tokens per object"
         if name == "shared" and contender == OURS:
-            line += f"  {rows[0][0]:,} prompt tokens evaluated"
+            line += f"  {count:,} prompt tokens evaluated"
         print(line)
     for baseline, target in case.targets.items():
         check(
@@ -119,8 +132,7 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
     ratios: dict[str, dict[str, float]] = {}
     for name, case in CASES.items():
         if name in arguments.cases:
-            rounds = max(1, arguments.rounds // 5) if case.slow else arguments.rounds
-            found = report(name, measure(name, processes, rounds), missed)
+            found = report(name, measure(name, processes, arguments.rounds or case.rounds), missed)
             ratios |= {case.title: found} if BARE in case.contenders else {}
     if "overhead" in arguments.cases:
         early, late = processes[OURS].ask("overhead")[0]
@@ -135,7 +147,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     known = [*CASES, "memory", "overhead"]
     parser.add_argument("--cases", nargs="+", choices=known, default=known)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, help="for every case, in place of its own number")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--peer", required=True, help=argparse.SUPPRESS)
@@ -143,7 +155,7 @@ def main() -> int:
     arguments = parser.parse_args()
 
     def path(name: str, quant: str) -> str:
-        with llamapy.Model.from_pretrained(name, quant, vocab_only=True) as model:
+        with llamapy.Model.from_pretrained(name, quant, vocab_only=True, progress=False) as model:
             return str(model.path)
 
     chat, embedder = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"

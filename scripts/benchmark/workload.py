@@ -17,9 +17,9 @@ from typing import Any
 
 N_CTX = 4096
 SHORT_PROMPT = [33, 28, 216, 34, 28, 216, 35, 28]  # "1, 2, 3,", which the model goes on with
-REPLY_TOKENS = 128
+REPLY_TOKENS = 32  # many short rounds: a shared machine's speed drifts within seconds
 PROMPT_TOKENS = 512
-STREAMS, STREAM_TOKENS = 8, 64
+STREAMS, STREAM_TOKENS = 8, 32
 REQUESTS, SYSTEM_TOKENS, ANSWER_TOKENS = 16, 1000, 16
 OBJECTS = 4
 
