@@ -22,8 +22,8 @@ from .progress import ProgressOption, reporting
 
 Vectors = NDArray[np.float32]
 
-# Attention spans a whole batch, so on a CPU the cost per token grows with it. This many just feed the cores.
-_CPU_BATCH = 128
+# Attention spans a whole batch, so on a CPU the cost per token is least at about this many.
+_CPU_BATCH = 256
 
 
 class EmbedderOptions(ComputeOptions, total=False):
