@@ -166,9 +166,12 @@ class Machine(RuleBasedStateMachine):
     def look_up(self, pick, method, token):
         self.act("vocab", "model", pick, lambda model: getattr(model.vocab, method)(token))
 
-    @rule(pick=picks, name=mostly(st.just("lora"), st.sampled_from(["llama", "absent"])))
+    @rule(pick=picks, name=mostly(st.just("{}.lora"), st.sampled_from(["llama.lora", "llama"])))
     def load_adapter(self, pick, name):
-        self.act("adapter", "model", pick, lambda model: model.adapter(self.folder / name), "adapter")
+        def load(model):
+            return model.adapter(self.folder / name.format(model.architecture))
+
+        self.act("adapter", "model", pick, load, "adapter")
 
     @rule(pick=picks, count=st.integers(0, 2), scale=mostly(st.just(0.5)), odd=mostly(st.none()))
     def set_adapters(self, pick, count, scale, odd):
@@ -284,7 +287,7 @@ def main(steps, threads=0):
     driver._LINGER = 0.002  # so that contexts' threads end and start all the time
     sys.unraisablehook = lambda failure: Machine.counts.update([f"UNRAISABLE {failure.exc_value!r}"])
     quick = settings(
-        max_examples=10,
+        max_examples=40,
         stateful_step_count=100,
         deadline=None,
         database=None,
@@ -295,7 +298,7 @@ def main(steps, threads=0):
         Machine.folder, Machine.threads = Path(name), threads
         for architecture in ARCHITECTURES:
             tiny_models.write(Machine.folder / architecture, architecture)
-        tiny_models.write_adapter(Machine.folder / "lora", 1)
+            tiny_models.write_adapter(Machine.folder / f"{architecture}.lora", 1, architecture=architecture)
         for number in itertools.takewhile(lambda _: Machine.counts.total() < steps, itertools.count()):
             run_state_machine_as_test(seed(number)(lambda: Machine()), settings=quick)
     print(f"{Machine.counts.total()} steps:", dict(sorted(Machine.counts.items())))
