@@ -1,5 +1,6 @@
 import gc
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,8 @@ TEMPLATES = {
     for file in sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
 }
 
+WRAPPER = shlex.split(os.environ.get("LLAMAPY_TEST_WRAPPER", ""))  # such as valgrind, for `script`
+
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
@@ -31,7 +34,7 @@ def tokens(count, seed=0):
     return [3 + seed % 250, *np.random.default_rng(seed).integers(3, 259, count - 1).tolist()]
 
 
-def run(*command, status=0, timeout=300, env=None, **options):
+def run(*command, status=0, timeout=590, env=None, **options):
     environment = os.environ | (env or {})
     options = {"encoding": "utf-8"} | options
     done = subprocess.run(
@@ -44,7 +47,7 @@ def run(*command, status=0, timeout=300, env=None, **options):
 def script(source, *arguments, python=sys.executable, **options):
     """Run code in a new process, where `path` is the first argument, and expect silence on stderr."""
     prelude = "import sys, llamapy\npath = sys.argv[1:] and sys.argv[1]\n"
-    done = run(python, "-X", "faulthandler", "-c", prelude + textwrap.dedent(source), *arguments, **options)
+    done = run(*WRAPPER, python, "-X", "faulthandler", "-c", prelude + textwrap.dedent(source), *arguments, **options)
     assert done.stderr == "" or options.get("status") == 1, done.stderr
     return done
 

@@ -53,21 +53,18 @@ class BatchHandle(Handle[native.llamapy_batch]):
 
         After either, the cache may hold any part of the runs.
         """
-        context, held, end = self._context, [], 0
-        if len(runs) > len(self._rows) or sum(len(run.tokens) for run in runs) > context.n_batch:
-            raise Error("the batch is larger than its context allows")
-        for row, (seq, pos, tokens, n_outputs, sampler, mask) in zip(self._rows, runs, strict=False):
-            start, end = end, end + len(tokens)
+        context, held, end, outputs = self._context, [], 0, 0
+        for index, (seq, pos, tokens, n_outputs, sampler, mask) in enumerate(runs):
+            start, end, outputs = end, end + len(tokens), outputs + n_outputs
+            if index == context.n_seq_max or end > context.n_batch or outputs > context.max_outputs:
+                raise Error("the batch is larger than its context allows")
             if pos + len(tokens) > context.max_length:
                 raise Error("the sequence is longer than its context allows")
             self._tokens[start:end] = list(tokens)
             held.append(sampler and sampler.pointer)  # a struct's field does not keep it alive
-            row.seq, row.pos, row.n_tokens, row.n_outputs = (
-                context.check_seq(seq),
-                pos,
-                end - start,
-                n_outputs,
-            )
+            row = self._rows[index]
+            row.seq, row.pos = context.check_seq(seq), pos
+            row.n_tokens, row.n_outputs = end - start, n_outputs
             row.sampler, row.mask = held[-1], mask_pointer(mask)
 
         inputs = None if embeddings is None else embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))

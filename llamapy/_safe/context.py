@@ -80,6 +80,7 @@ class ContextHandle(Handle[native.llama_context]):
         self.n_batch = native.llama_n_batch(self.pointer)
         self.n_ubatch = native.llama_n_ubatch(self.pointer)
         self.n_seq_max = native.llama_n_seq_max(self.pointer)
+        self.max_outputs = getattr(params, "n_outputs_max", 0) or self.n_batch
         self.n_threads = params.n_threads
         self.n_vocab = native.llama_vocab_n_tokens(native.llama_model_get_vocab(model.pointer))
         # A table of learned positions ends, and reading past it aborts.
