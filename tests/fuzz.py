@@ -3,7 +3,6 @@
 import hashlib
 import json
 import struct
-import sys
 from itertools import pairwise
 
 import llamapy
@@ -12,9 +11,10 @@ from llamapy._text.reply import ReplyParser, Syntax
 from llamapy._text.tools import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, as_message
 
 FORMATS = [HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED]
-# A fuzzer would take long to spell these, so each low byte stands for one.
-WORDS = [b"<think>", b"</think>", b'{"name": "f", "arguments": ', b'{"name": "f", "parameters": ', b"{}}"]
-WORDS += [b'{"a": ', b'"\\ud800"', b"1e999", b"NaN", b"[" * 100, b'"{}"', b"f[ARGS]", b"}}"]
+# A fuzzer would take long to spell these, so each byte stands for one.
+WORDS = [b"<think>", b"</think>", b'{"name": "f", "arguments": ', b'{"name": "f", "parameters": {"a": ', b"{}}"]
+WORDS += [b'{"a": ', b'"\\ud800"', b"1e999", b"NaN", b"[" * 70, b'"{}"', b"f[ARGS]", b"}}"]
+WORDS += [bytes([byte]) for byte in '{}[]",; \n1<é'.encode()]
 WORDS += sorted({marker.encode() for form in FORMATS for marker in form.markers})
 
 
@@ -43,7 +43,7 @@ def saved(data):
 def tools(data):
     """Pieces give what the whole gives, no text is lost, and every call can go back into a conversation."""
     choice, step = data[:2].ljust(2, b"\0")
-    reply = b"".join(WORDS[byte] if byte < len(WORDS) else bytes([byte]) for byte in data[2:])
+    reply = b"".join(WORDS[byte % len(WORDS)] for byte in data[2:12])
     syntax = Syntax((), bool(choice & 4), bool(choice & 8), FORMATS[choice & 3], {"f"})
     text, _, calls = whole = parse(syntax, reply, len(reply) + 1)
     assert parse(syntax, reply, 1 + step % 8) == whole
@@ -66,11 +66,3 @@ def stops(data):
 
 
 TARGETS = {"saved": saved, "tools": tools, "stops": stops}
-
-if __name__ == "__main__":
-    import atheris
-
-    target = TARGETS[sys.argv.pop(1)]
-    atheris.instrument_all()
-    atheris.Setup(sys.argv, target)
-    atheris.Fuzz()

@@ -99,6 +99,7 @@ def _call(value: Any, names: Collection[str]) -> ToolCall:
         if isinstance(arguments, str):
             arguments = plain("a call", strict_json.decode(arguments), len(arguments))
         if isinstance(arguments, dict):
+            json.dumps(arguments, allow_nan=False)  # 1e999 is read as infinity, which cannot be written back
             return ToolCall(name, arguments)
     raise ValueError("not a call")
 
