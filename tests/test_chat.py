@@ -67,6 +67,7 @@ def test_the_real_templates_are_there():
     assert len(TEMPLATES) >= 108
 
 
+@pytest.mark.one_engine
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_real_templates_render_as_in_transformers(with_template, name):
     source = TEMPLATES[name]
@@ -89,6 +90,7 @@ def test_real_templates_render_as_in_transformers(with_template, name):
             assert rendered(model, messages, tools) == expected
 
 
+@pytest.mark.one_engine
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_markers_in_messages_stay_text_under_real_templates(with_template, name):
     model = with_template(TEMPLATES[name])

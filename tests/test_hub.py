@@ -12,6 +12,8 @@ from helpers import cli, script
 
 from llamapy._api.hub import _matching
 
+pytestmark = pytest.mark.one_engine
+
 
 class Hub(ThreadingHTTPServer):
     """One repository, "us/model"."""

@@ -12,6 +12,8 @@ from llamapy._text import grammar, schema
 from llamapy._text.reply import ReplyParser, Syntax
 from llamapy._text.tools import HERMES
 
+pytestmark = pytest.mark.one_engine
+
 
 def cost(work):
     """Python calls and returns, on any new thread too, and the peak of memory."""

@@ -13,7 +13,7 @@ from helpers import ROOT, run, script
 import llamapy
 from llamapy import _library
 
-pytestmark = pytest.mark.packaging
+pytestmark = pytest.mark.one_engine
 
 MAIN_JOB = """
     with llamapy.Model(path) as model, model.context() as alice, model.context() as bob:
