@@ -12,7 +12,13 @@ from llamapy._text.tools import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, as_
 
 FORMATS = [HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED]
 # A fuzzer would take long to spell these, so each byte stands for one.
-WORDS = [b"<think>", b"</think>", b'{"name": "f", "arguments": ', b'{"name": "f", "parameters": {"a": ', b"{}}"]
+WORDS = [
+    b"<think>",
+    b"</think>",
+    b'{"name": "f", "arguments": ',
+    b'{"name": "f", "parameters": {"a": ',
+    b"{}}",
+]
 WORDS += [b'{"a": ', b'"\\ud800"', b"1e999", b"NaN", b"[" * 70, b'"{}"', b"f[ARGS]", b"}}"]
 WORDS += [bytes([byte]) for byte in '{}[]",; \n1<é'.encode()]
 WORDS += sorted({marker.encode() for form in FORMATS for marker in form.markers})

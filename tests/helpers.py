@@ -47,7 +47,9 @@ def run(*command, status=0, timeout=590, env=None, **options):
 def script(source, *arguments, python=sys.executable, **options):
     """Run code in a new process, where `path` is the first argument, and expect silence on stderr."""
     prelude = "import sys, llamapy\npath = sys.argv[1:] and sys.argv[1]\n"
-    done = run(*WRAPPER, python, "-X", "faulthandler", "-c", prelude + textwrap.dedent(source), *arguments, **options)
+    done = run(
+        *WRAPPER, python, "-X", "faulthandler", "-c", prelude + textwrap.dedent(source), *arguments, **options
+    )
     assert done.stderr == "" or options.get("status") == 1, done.stderr
     return done
 

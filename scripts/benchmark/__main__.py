@@ -41,7 +41,9 @@ CASES = {
     "tasks": Case("8 streams from asyncio", "tokens/s", 15, (BARE, OURS), {BARE: 0.95}),
     "schema": Case("Five-field schema", "tokens/s", 9, (BARE, OURS, PEER), {BARE: 1.3}),
     "shared": Case("16 requests, one 1,000-token system prompt", "s", 2, (PEER, OURS, SERVER), {}),
-    "embed": Case("256 sentences, MiniLM", "texts/s", 7, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}),
+    "embed": Case(
+        "256 sentences, MiniLM", "texts/s", 7, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}
+    ),
 }
 
 Results = dict[str, dict[int, tuple[Any, float]]]  # by contender and round: the result, and its seconds
