@@ -1,22 +1,76 @@
-// One step of the generation loop: fill a batch, evaluate it, sample.
+// The steps of the generation loop: fill a batch, evaluate it, sample.
 #include "compat.h"
 
 #include <atomic>
+#include <chrono>
 
 using namespace llamapy;
 
 struct llamapy_batch {
     llama_context * context;
     compat::Batch entries;
-    std::atomic<bool> cancel{false};
+    std::atomic<bool> cancel{false}, hurry{false};
+    bool abortable = true;
 
     explicit llamapy_batch(llama_context * context) : context(context), entries(context) {}
 };
 
+namespace {
+
+using Runs = std::vector<llamapy_run>;
+
+int32_t step(llamapy_batch & batch, const Runs & runs, const llama_token * tokens, const float * embeddings,
+             llama_token * sampled) {
+    const size_t width = llama_model_n_embd_inp(llama_get_model(batch.context));
+    size_t index = 0;
+    batch.entries.clear();
+    for (const llamapy_run & run : runs) {
+        for (int32_t i = 0; i < run.n_tokens; ++i, ++index) {
+            const bool output = i >= run.n_tokens - run.n_outputs;
+            const float * embedding = embeddings ? embeddings + index * width : nullptr;
+            batch.entries.add(run.seq, run.pos + i, output, tokens[index], embedding, width);
+        }
+    }
+
+    {
+        // Unwinding out of a parallel region would strand the other compute threads.
+        const Scoped<bool> computing(asserts_throw, false);
+        const bool encoder = llama_get_memory(batch.context) == nullptr;
+        if (const int32_t status = batch.entries.evaluate(encoder)) {
+            return status;
+        }
+        llama_synchronize(batch.context);
+    }
+
+    int32_t last = -1;
+    for (const llamapy_run & run : runs) {
+        last += run.n_tokens;
+        const float * logits = run.sampler ? llama_get_logits_ith(batch.context, last) : nullptr;
+        *sampled++ = logits ? llamapy_sample(run.sampler, logits, run.mask) : LLAMA_TOKEN_NULL;
+    }
+    return 0;
+}
+
+// Moves each run on to the token that it has sampled, or returns false if one cannot go on.
+bool follow(Runs & runs, const llama_vocab * vocab, const llama_token * sampled) {
+    for (llamapy_run & run : runs) {
+        const llama_token token = *sampled++;
+        if (run.mask || token == LLAMA_TOKEN_NULL || llama_vocab_is_eog(vocab, token)) {
+            return false;
+        }
+        run.pos += std::exchange(run.n_tokens, 1);
+        run.n_outputs = 1;
+    }
+    return true;
+}
+
+}  // namespace
+
 llamapy_batch * llamapy_batch_new(llama_context * context) {
     auto * batch = new llamapy_batch(context);
     const auto cancelled = [](void * data) {
-        return static_cast<llamapy_batch *>(data)->cancel.load(std::memory_order_relaxed);
+        const auto & batch = *static_cast<llamapy_batch *>(data);
+        return batch.abortable && batch.cancel.load(std::memory_order_relaxed);
     };
     llama_set_abort_callback(context, cancelled, batch);
     return batch;
@@ -31,36 +85,30 @@ void llamapy_batch_cancel(llamapy_batch * batch, bool cancel) {
     batch->cancel = cancel;
 }
 
-int32_t llamapy_batch_run(llamapy_batch * batch, llamapy_run * runs, int32_t n_runs, const llama_token * tokens,
-                          const float * embeddings) {
-    const size_t width = llama_model_n_embd_inp(llama_get_model(batch->context));
-    size_t index = 0;
-    batch->entries.clear();
-    for (const llamapy_run * run = runs; run != runs + n_runs; ++run) {
-        for (int32_t i = 0; i < run->n_tokens; ++i, ++index) {
-            const bool output = i >= run->n_tokens - run->n_outputs;
-            const float * embedding = embeddings ? embeddings + index * width : nullptr;
-            batch->entries.add(run->seq, run->pos + i, output, tokens[index], embedding, width);
-        }
-    }
+void llamapy_batch_hurry(llamapy_batch * batch) {
+    batch->hurry = true;
+}
 
-    {
-        // Unwinding out of a parallel region would strand the other compute threads.
-        const Scoped<bool> computing(asserts_throw, false);
-        const bool encoder = llama_get_memory(batch->context) == nullptr;
-        if (const int32_t status = batch->entries.evaluate(encoder)) {
+int32_t llamapy_batch_run(llamapy_batch * batch, const llamapy_run * first, int32_t n_runs, const llama_token * tokens,
+                          const float * embeddings, llama_token * sampled, int32_t * n_steps, double seconds) {
+    using Clock = std::chrono::steady_clock;
+    const Clock::time_point start = Clock::now();
+    const llama_vocab * vocab = llama_model_get_vocab(llama_get_model(batch->context));
+    const int32_t most = std::exchange(*n_steps, 0);
+    Runs runs(first, first + n_runs);
+    while (true) {
+        // The samplers have taken the earlier steps' tokens, so a later step must not be undone.
+        const Scoped<bool> abortable(batch->abortable, *n_steps == 0);
+        if (const int32_t status = step(*batch, runs, tokens, embeddings, sampled)) {
             return status;
         }
-        llama_synchronize(batch->context);
-    }
-
-    int32_t last = -1;
-    for (llamapy_run * run = runs; run != runs + n_runs; ++run) {
-        last += run->n_tokens;
-        if (run->sampler) {
-            const float * logits = llama_get_logits_ith(batch->context, last);
-            run->token = logits ? llamapy_sample(run->sampler, logits, run->mask) : LLAMA_TOKEN_NULL;
+        const int32_t done = ++*n_steps;
+        const double spent = std::chrono::duration<double>(Clock::now() - start).count();
+        const bool wanted = batch->hurry.exchange(false) || batch->cancel;
+        if (wanted || done >= most || spent + spent / done > seconds || !follow(runs, vocab, sampled)) {
+            return 0;
         }
+        tokens = std::exchange(sampled, sampled + n_runs);
+        embeddings = nullptr;
     }
-    return 0;
 }

@@ -93,9 +93,8 @@ struct llamapy_run {
     llama_pos pos;
     int32_t n_tokens;
     int32_t n_outputs;                 // how many of the last tokens get logits
-    struct llamapy_sampler * sampler;  // if set, `token` is sampled from the last token's logits
+    struct llamapy_sampler * sampler;  // if set, a token is sampled from the last token's logits
     const uint32_t * mask;
-    llama_token token;
 };
 
 struct llamapy_batch;
@@ -107,10 +106,16 @@ void llamapy_batch_free(struct llamapy_batch * batch);
 // Sets or clears the cancel flag. Any thread may call this during llamapy_batch_run.
 void llamapy_batch_cancel(struct llamapy_batch * batch, bool cancel);
 
-// Evaluates `tokens`, or rows of `embeddings` if that is set, and samples. One call does both so
-// that a step takes the interpreter's lock once. Returns llama_decode's status.
-int32_t llamapy_batch_run(struct llamapy_batch * batch, struct llamapy_run * runs, int32_t n_runs,
-                          const llama_token * tokens, const float * embeddings);
+// Ends the burst under way, or else the next, after its current step. Any thread may call this.
+void llamapy_batch_hurry(struct llamapy_batch * batch);
+
+// Evaluates `tokens`, or rows of `embeddings` if that is set, and writes a token for each run to `sampled`.
+// Then goes on in a burst, feeding those tokens back, for up to `n_steps` steps in all. The burst ends early
+// once a run cannot go on, or when another step would make it last longer than `seconds`.
+// Sets `n_steps` to the number done, and returns llama_decode's status.
+int32_t llamapy_batch_run(struct llamapy_batch * batch, const struct llamapy_run * runs, int32_t n_runs,
+                          const llama_token * tokens, const float * embeddings, llama_token * sampled,
+                          int32_t * n_steps, double seconds);
 
 // ---- Workers
 

@@ -22,6 +22,15 @@ bool better(const llama_token_data & a, const llama_token_data & b) {
     return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 }
 
+// Of a fixed length, so that it compiles to a few vector instructions. A NaN is never at most `floor`.
+bool all_at_most(const float * logits, float floor) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < block; ++i) {
+        count += logits[i] <= floor;
+    }
+    return count == block;
+}
+
 // Gathers at least the `keep` best allowed tokens, and returns false on a NaN. Handing the engine the
 // whole vocabulary costs over 1% of a small model's step; this skips nearly all of it, a block at a time.
 bool gather(const float * logits, int32_t n_vocab, const uint32_t * mask, size_t keep,
@@ -31,16 +40,18 @@ bool gather(const float * logits, int32_t n_vocab, const uint32_t * mask, size_t
     for (int32_t start = 0; start < n_vocab; start += block) {
         const uint32_t allowed = mask ? mask[start / block] : UINT32_MAX;
         const int32_t size = std::min(block, n_vocab - start);
-        int32_t below = 0;
-        for (int32_t i = 0; allowed && i < size; ++i) {
-            below += logits[start + i] <= floor;
+        if (!allowed || (size == block && all_at_most(logits + start, floor))) {
+            continue;
         }
-        for (int32_t i = 0; allowed && below < size && i < size; ++i) {
+        for (int32_t i = 0; i < size; ++i) {
             const float logit = logits[start + i];
-            if (std::isnan(logit) || logit == INFINITY) {
+            if (logit <= floor) {
+                continue;
+            }
+            if (!std::isfinite(logit)) {
                 return false;
             }
-            if (logit > floor && (allowed >> i & 1)) {
+            if (allowed >> i & 1) {
                 best.push_back({start + i, logit, 0});
             }
         }

@@ -21,6 +21,7 @@ sampler = SamplerHandle(public._prompts.vocab, resolve(SamplingOptions, {}), 256
         "batch.run([Run(0, 0, [5] * 100, n_outputs=context.max_outputs + 1)])",
         "batch.run([Run(0, 0, [5])] * 3)",
         "batch.run([Run(0, 256, [5])])",
+        "batch.run([Run(0, 250, [5], 1, sampler)], steps=7)",
         "batch.run([Run(0, 0, [262])])",
         "batch.run([Run(2, 0, [5])])",
         "context.trim(-2, 0)",
@@ -36,6 +37,6 @@ def test_a_mistake_is_an_exception(path, mistake):
 
 def test_sampling_a_row_without_logits_or_with_nothing_allowed(path):
     source = """
-assert batch.run([Run(0, 0, [5], 0, sampler), Run(1, 0, [5], 1, sampler, bytes(36))]) == [NO_TOKEN] * 2
+assert batch.run([Run(0, 0, [5], 0, sampler), Run(1, 0, [5], 1, sampler, bytes(36))]) == [[NO_TOKEN]] * 2
 """
     script(SET_UP + source, path)

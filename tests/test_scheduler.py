@@ -44,14 +44,17 @@ class Counting(Job):
     def growth(self):
         return self.more
 
-    def advance(self, context, run, row, token):
-        seen = [cell[0] for cell in context.seqs[run.seq]]
-        assert seen == self.tokens[: len(seen)]
-        if len(seen) == len(self.tokens):
-            self.generating, self.more = True, self.more - 1
-            self.tokens.append(self.more % 2)
+    def steps_ahead(self, context):
+        return max(1, min(self.more, context.n_ctx - len(self.tokens))) if self.generating else 1
+
+    def advance(self, context, run, row, sampled):
+        if run.pos + len(run.tokens) == len(self.tokens):
+            self.generating, self.more = True, self.more - len(sampled)
+            self.tokens += sampled
             if self.more < 0 or len(self.tokens) >= context.n_ctx:
                 self.finish()
+        seen = [cell[0] for cell in context.seqs[run.seq]]
+        assert seen == self.tokens[: len(seen)]
 
 
 prompts = st.lists(st.sampled_from([[0] * 18, [1], [0], [2] * 5]), min_size=1, max_size=4).map(
@@ -63,8 +66,8 @@ events = st.tuples(
 
 
 @settings(max_examples=300)
-@given(st.lists(events, max_size=15), st.integers(72, 120), st.integers(1, 5), st.booleans())
-def test_every_job_ends_with_its_own_tokens_and_within_the_cache(script, n_ctx, n_seq_max, rewinds):
+@given(st.lists(events, max_size=15), st.integers(72, 120), st.integers(1, 5), st.booleans(), st.integers(1, 9))
+def test_every_job_ends_with_its_own_tokens_and_within_the_cache(script, n_ctx, n_seq_max, rewinds, burst):
     cells = Cells(n_ctx, n_seq_max, rewinds)
     scheduler, jobs = Scheduler(cells), []
 
@@ -73,11 +76,13 @@ def test_every_job_ends_with_its_own_tokens_and_within_the_cache(script, n_ctx, 
             scheduler.admit()
         runs = scheduler.plan()
         assert sum(len(run.tokens) for run in runs.values()) <= cells.n_batch
-        for run in runs.values():
+        steps = min(scheduler.steps(runs), burst) if runs else 1
+        sampled = [[(run.pos + n) % 2 for n in range(steps)] for run in runs.values()]
+        for run, tokens in zip(runs.values(), sampled, strict=True):
             assert run.tokens and run.pos == len(cells.seqs[run.seq])
-            cells.seqs[run.seq] += [[token] for token in run.tokens]
+            cells.seqs[run.seq] += [[token] for token in (*run.tokens, *tokens[:-1])]
         assert cells.used() <= n_ctx
-        scheduler.roll_back(runs) if abort else scheduler.advance(runs, [0] * len(runs))
+        scheduler.roll_back(runs) if abort else scheduler.advance(runs, sampled)
         assert cells.used() == n_ctx - scheduler.cache.free
 
     for prompt, more, steps, mishap in script:

@@ -149,7 +149,7 @@ class Embedder(Closing):
         try:
             while not task.cancelled:  # an abort that was meant for an earlier call is tried again
                 self._context.clear(range(self._context.n_seq_max))
-                if self._batch.run(runs, embeddings) is not None:
+                if self._batch.run(runs, embeddings=embeddings) is not None:
                     return [self._context.pooled(run.seq, self.dim) for run in runs]
             return None
         finally:

@@ -53,12 +53,15 @@ class Driver:
                 raise ContextFullError(f"{MAX_QUEUE:,} requests are already waiting on this context")
             self._thread = self._thread or process.start_thread("context", self._serve)
             self._inbox.put(job)
+        if self._scheduler.running:
+            self._batch.hurry()
 
     def cancel(self, job: Job) -> None:
         if job.done or job.cancelled:
             return
         job.cancelled = True
         self._inbox.put(None)
+        self._batch.hurry()
         running = self._worth_aborting
         if job in running and all(each.cancelled for each in running):
             self._batch.cancel()
@@ -137,7 +140,7 @@ class Driver:
         if any(len(run.tokens) > 1 for run in runs.values()):
             self._worth_aborting = runs
         try:
-            sampled = self._batch.run(list(runs.values()))
+            sampled = self._batch.run(list(runs.values()), 1 if self._hooks else scheduler.steps(runs))
             if self._hooks:
                 self._hooks.raise_failure()
         except BaseException as error:

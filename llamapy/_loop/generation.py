@@ -72,6 +72,12 @@ class Generation(Job):
     def growth(self) -> int:
         return self._request.max_tokens - self._count
 
+    def steps_ahead(self, context: ContextHandle) -> int:
+        request = self._request
+        if not self.generating or request.constraint or request.syntax.stops or request.logprobs is not None:
+            return 1
+        return max(1, min(self.growth(), context.max_length - len(self.tokens)))
+
     def placed(self, context: ContextHandle, slot: Slot) -> None:
         if not self._was_placed:
             self._was_placed = True
@@ -88,8 +94,8 @@ class Generation(Job):
         constraint = self._request.constraint
         return constraint.mask() if constraint else None
 
-    def advance(self, context: ContextHandle, run: Run, row: int, token: int) -> None:
-        if run.n_outputs:
+    def advance(self, context: ContextHandle, run: Run, row: int, sampled: list[int]) -> None:
+        for token in sampled if run.n_outputs else ():
             self._sampled(context, token, None if self._request.logprobs is None else context.logits(row))
 
     def _sampled(self, context: ContextHandle, token: int, logits: NDArray[np.float32] | None) -> None:

@@ -56,14 +56,21 @@ class Job:
         """How many tokens the job may yet add."""
         return 0
 
+    def steps_ahead(self, context: ContextHandle) -> int:
+        """How many tokens may be sampled for the job before it has to see them."""
+        return 1
+
     def placed(self, context: ContextHandle, slot: Slot) -> None:
         """Called when the job gets a slot."""
 
     def run(self, seq: int, start: int, end: int) -> Run:
         return Run(seq, start, self.tokens[start:end])
 
-    def advance(self, context: ContextHandle, run: Run, row: int, token: int) -> None:
-        """`run` has been evaluated. Its last token was number `row` of the batch."""
+    def advance(self, context: ContextHandle, run: Run, row: int, sampled: list[int]) -> None:
+        """`run` has been evaluated. Its last token was number `row` of the batch.
+
+        So have all but the last of the tokens `sampled` after it.
+        """
 
     def finish(self, error: BaseException | None = None) -> None:
         if not self.done:
@@ -96,7 +103,7 @@ class Evaluation(Job):
     def run(self, seq: int, start: int, end: int) -> Run:
         return Run(seq, start, self.tokens[start:end], n_outputs=int(end == len(self.tokens)))
 
-    def advance(self, context: ContextHandle, run: Run, row: int, token: int) -> None:
+    def advance(self, context: ContextHandle, run: Run, row: int, sampled: list[int]) -> None:
         if run.n_outputs:
             self.logits = Logits(context.logits(row), context.adapted)
             self._complete(context, run.seq)
@@ -124,7 +131,7 @@ class Scoring(Job):
     def run(self, seq: int, start: int, end: int) -> Run:
         return Run(seq, start, self.tokens[start:end], n_outputs=max(0, end - max(start, self._scored)))
 
-    def advance(self, context: ContextHandle, run: Run, row: int, token: int) -> None:
+    def advance(self, context: ContextHandle, run: Run, row: int, sampled: list[int]) -> None:
         for index in range(row + 1 - run.n_outputs, row + 1):
             value = log_softmax(context.logits(index))[self._targets[self._scored]]
             if np.isnan(value):

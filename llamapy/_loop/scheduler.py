@@ -158,14 +158,23 @@ class Scheduler:
             budget -= share
         return shares
 
-    def advance(self, runs: dict[Job, Run], sampled: list[int]) -> None:
+    def steps(self, runs: dict[Job, Run]) -> int:
+        """How many steps this batch may take in a burst, before any job sees its tokens.
+
+        Coming back to Python and waking a reader costs several percent of a small model's step.
+        """
+        if self.changed or any(len(run.tokens) > 1 for run in runs.values()):
+            return 1
+        return min(self.cache.free // len(runs), *(job.steps_ahead(self._context) for job in runs))
+
+    def advance(self, runs: dict[Job, Run], sampled: list[list[int]]) -> None:
         row = -1
-        for (job, run), token in zip(runs.items(), sampled, strict=True):
-            self.cache.extend(self.running[job], run.tokens)
+        for (job, run), tokens in zip(runs.items(), sampled, strict=True):
+            self.cache.extend(self.running[job], [*run.tokens, *tokens[:-1]])
             row += len(run.tokens)
             self.changed |= len(run.tokens) > 1 or not job.generating
             before = job.tokens
-            self._attempt(job, job.advance, self._context, run, row, token)
+            self._attempt(job, job.advance, self._context, run, row, tokens)
             if job.tokens is not before and not job.done:
                 self._put_back(job)
 

@@ -17,6 +17,9 @@ from .context import ContextHandle
 from .handle import Handle
 from .sampler import SamplerHandle, mask_pointer
 
+MAX_STEPS = 32  # in one burst
+
+_BURST = 0.05  # seconds. A stream still shows new text 20 times a second.
 _ABORTED = 2  # llama_decode's status
 
 
@@ -42,23 +45,34 @@ class BatchHandle(Handle[native.llamapy_batch]):
         self._runs = (native.llamapy_run * context.n_seq_max)()
         self._rows = list(self._runs)
         self._tokens = (ctypes.c_int32 * context.n_batch)()
+        self._sampled = (ctypes.c_int32 * (context.n_seq_max * MAX_STEPS))()
+        self._steps = (ctypes.c_int32 * 1)()
 
     def cancel(self) -> None:
         """From any thread: abort the evaluation under way, or else the next. Only the CPU notices."""
         with suppress(ClosedError):
             native.llamapy_batch_cancel(self.pointer, True)
 
-    def run(self, runs: Sequence[Run], embeddings: NDArray[np.float32] | None = None) -> list[int] | None:
-        """Return each run's sampled token, or None if cancelled. Raises `Error`.
+    def hurry(self) -> None:
+        """From any thread: end the burst under way, or else the next, after its current step."""
+        with suppress(ClosedError):
+            native.llamapy_batch_hurry(self.pointer)
 
-        After either, the cache may hold any part of the runs.
+    def run(
+        self, runs: Sequence[Run], steps: int = 1, embeddings: NDArray[np.float32] | None = None
+    ) -> list[list[int]] | None:
+        """Return each run's sampled tokens, one for each step, or None if cancelled. Raises `Error`.
+
+        After either, the cache may hold any part of the runs. Each step after the first evaluates the tokens
+        just sampled. There are fewer than `steps` if a run ends, or if steps are slow.
         """
         context, held, end, outputs = self._context, [], 0, 0
+        self._steps[0] = steps = min(steps, MAX_STEPS)
         for index, (seq, pos, tokens, n_outputs, sampler, mask) in enumerate(runs):
             start, end, outputs = end, end + len(tokens), outputs + n_outputs
             if index == context.n_seq_max or end > context.n_batch or outputs > context.max_outputs:
                 raise Error("the batch is larger than its context allows")
-            if pos + len(tokens) > context.max_length:
+            if pos + len(tokens) + max(0, steps - 1) > context.max_length:
                 raise Error("the sequence is longer than its context allows")
             self._tokens[start:end] = list(tokens)
             held.append(sampler and sampler.pointer)  # a struct's field does not keep it alive
@@ -67,13 +81,16 @@ class BatchHandle(Handle[native.llamapy_batch]):
             row.n_tokens, row.n_outputs = end - start, n_outputs
             row.sampler, row.mask = held[-1], mask_pointer(mask)
 
+        count, sampled = len(runs), self._sampled
         inputs = None if embeddings is None else embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         with log.explained(Error, "llama.cpp could not evaluate the batch"), context.lock:
-            status = native.llamapy_batch_run(self.pointer, self._runs, len(runs), self._tokens, inputs)
+            status = native.llamapy_batch_run(
+                self.pointer, self._runs, count, self._tokens, inputs, sampled, self._steps, _BURST
+            )
             held.clear()
             if status == _ABORTED:
                 native.llamapy_batch_cancel(self.pointer, False)
                 return None
             if status:
                 raise Error(f"status {status}")
-        return [row.token for row in self._rows[: len(runs)]]
+        return [sampled[index : count * self._steps[0] : count] for index in range(count)]

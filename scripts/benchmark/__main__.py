@@ -36,6 +36,7 @@ class Case(NamedTuple):
 _ALL = (BARE, OURS, PEER, SERVER)
 CASES = {
     "generate": Case("One stream", "tokens/s", 60, _ALL, {BARE: 0.98}),
+    "stops": Case("One stream, with a stop string", "tokens/s", 40, (BARE, OURS), {}),
     "prompt": Case("Prompt of 512 tokens", "tokens/s", 15, _ALL, {BARE: 0.98}),
     "threads": Case("8 streams from threads", "tokens/s", 21, _ALL, {BARE: 0.95}),
     "tasks": Case("8 streams from asyncio", "tokens/s", 15, (BARE, OURS), {BARE: 0.95}),

@@ -57,7 +57,7 @@ class Bare:
     def threads(self) -> int:
         return self._loop([work.fresh_tokens(8) for _ in range(work.STREAMS)], work.STREAM_TOKENS)
 
-    tasks, schema = threads, generate
+    tasks, stops, schema = threads, generate, generate
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from llamapy import native
 
 from . import workload as work
 
+_UNSAID = "never said"  # with a stop string there are no bursts, and Python sees every step
+
 
 class Ours:
     def __init__(self, setup: work.Setup, n_gpu_layers: int | Literal["auto"] = 0) -> None:
@@ -22,13 +24,18 @@ class Ours:
         self._model = llamapy.Model(setup.model, n_gpu_layers=n_gpu_layers)
         self._context = self._model.context(n_ctx=work.N_CTX, n_threads=setup.threads)
 
-    def _stream(self, prompt: list[int], count: int) -> int:
+    def _stream(self, prompt: list[int], count: int, stop: str | None = None) -> int:
         # As the bare loop does, start from an empty cache.
-        stream = self._context.stream(prompt, max_tokens=count, ignore_eos=True, cache_prompt=False)
+        stream = self._context.stream(
+            prompt, max_tokens=count, stop=stop, ignore_eos=True, cache_prompt=False
+        )
         return sum(len(chunk.tokens) for chunk in stream)
 
     def generate(self) -> int:
         return self._stream(work.SHORT_PROMPT, work.REPLY_TOKENS)
+
+    def stops(self) -> int:
+        return self._stream(work.SHORT_PROMPT, work.REPLY_TOKENS, _UNSAID)
 
     def prompt(self) -> int:
         self._stream(work.fresh_tokens(work.PROMPT_TOKENS), 1)
@@ -98,7 +105,7 @@ class Ours:
             return status
 
         with mock.patch.object(native, "llamapy_batch_run", timed):
-            self._stream(work.SHORT_PROMPT, 2000)
+            self._stream(work.SHORT_PROMPT, 2000, _UNSAID)
         return [1e6 * statistics.median(gaps[start : start + 200]) for start in (10, 1800)]
 
 
