@@ -46,7 +46,7 @@ def test_tokens_chunks_and_cache_are_the_same(tiny_file, bursts, architecture):
 
 
 def test_a_burst_ends_with_the_reply(reciting, bursts):
-    reply = reciting("one", " two", " three", " four", " five").generate("a", temperature=0)
+    reply = reciting(b"one", b" two", b" three", b" four", b" five").generate("a", temperature=0)
     assert (reply.text, reply.finish_reason) == ("one two three four five", "stop")
     assert max(bursts) > 1 and sum(bursts) == 6
 
