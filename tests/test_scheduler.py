@@ -66,7 +66,9 @@ events = st.tuples(
 
 
 @settings(max_examples=300)
-@given(st.lists(events, max_size=15), st.integers(72, 120), st.integers(1, 5), st.booleans(), st.integers(1, 9))
+@given(
+    st.lists(events, max_size=15), st.integers(72, 120), st.integers(1, 5), st.booleans(), st.integers(1, 9)
+)
 def test_every_job_ends_with_its_own_tokens_and_within_the_cache(script, n_ctx, n_seq_max, rewinds, burst):
     cells = Cells(n_ctx, n_seq_max, rewinds)
     scheduler, jobs = Scheduler(cells), []
