@@ -7,6 +7,14 @@ from helpers import TEMPLATES, user
 import llamapy
 from llamapy import ToolCall
 
+# None of trl's templates writes calls as a list, as Mistral 7B v0.3 and Nemo do.
+TEMPLATES = TEMPLATES | {
+    "mistral_list": "{% if tools %}[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
+    "{% for turn in messages %}"
+    "{% if turn.tool_calls %}[TOOL_CALLS] {{ turn.tool_calls | map(attribute='function') | list | tojson }}"
+    "{% else %}[INST] {{ turn.content }}[/INST]{% endif %}"
+    "{% endfor %}"
+}
 FAMILIES = {
     "qwen2_5": (
         "<tool_call>",
@@ -15,7 +23,7 @@ FAMILIES = {
         "</tool_call>",
     ),
     "llama3_1": ("<|python_tag|>", b'{"name": "weather", ', b'"parameters": {"city": "Oslo"}}'),
-    "mistral_v3": ("[TOOL_CALLS]", b'[{"name": "weather", ', b'"arguments": {"city": "Oslo"}}]'),
+    "mistral_list": ("[TOOL_CALLS]", b'[{"name": "weather", ', b'"arguments": {"city": "Oslo"}}]'),
     "mistral_medium_3_5": ("[TOOL_CALLS]", b"weather", "[ARGS]", b'{"city": "Oslo"}'),
 }
 MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>")
@@ -106,6 +114,7 @@ def test_reasoning_is_separated(reciting, markers):
     ("template", "options", "error", "reason"),
     [
         ("smollm2", {}, llamapy.TemplateError, "ignores tools"),
+        ("mistral_v3", {}, llamapy.TemplateError, "ignores tools"),
         ("qwen3_coder", {}, llamapy.TemplateError, "not in the Hermes, Llama 3 or Mistral format"),
         ("qwen2_5", {"tool_choice": "other"}, ValueError, "tools are \\['weather'\\]"),
         ("qwen2_5", {"tools": None, "tool_choice": "required"}, ValueError, "tools are \\[\\]"),
