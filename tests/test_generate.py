@@ -78,7 +78,7 @@ def test_a_prompt_longer_than_the_batch(model, options):
 
 def test_seeds(context):
     def sample(seed):
-        return tuple(context.generate("a", seed=seed, max_tokens=30, ignore_eos=True).tokens)
+        return context.generate("a", seed=seed, max_tokens=30, ignore_eos=True, cache_prompt=False).tokens
 
     assert sample(7) == sample(7) != sample(8)
     assert sample(0) == sample(0)
@@ -109,7 +109,11 @@ def test_seeds(context):
 )
 def test_each_sampler_changes_the_reply(context, options):
     def sample(**options):
-        return context.generate("a", seed=1, max_tokens=200, ignore_eos=True, **options).tokens
+        options |= {
+            "ignore_eos": True,
+            "cache_prompt": False,
+        }  # a reply left in the cache shifts the rounding
+        return context.generate("a", seed=1, max_tokens=200, **options).tokens
 
     assert sample(**options) == sample(**options) != sample()
 

@@ -19,12 +19,13 @@ from .handle import Handle, borrow, required
 from .model import ModelHandle
 
 if TYPE_CHECKING:
-    from .._library import Pointer
+    from .._library import Line, Pointer
 
 STATE_VERSION = native.LLAMA_STATE_SEQ_VERSION
 
 _MAX_BUFFER_TYPES = 64
 _FLASH_ATTENTION_OFF = r"Flash Attention (was auto|not supported), set to disabled|flash_attn.* forcing off"
+_COMPUTE_BUFFER = r"(\S+) compute buffer size = +([\d.]+) MiB"
 
 
 @dataclass(frozen=True)
@@ -91,18 +92,22 @@ class ContextHandle(Handle[native.llama_context]):
         self._window = model.n_swa
         self._cache = native.llama_get_memory(self.pointer)
         self.has_cache = bool(self._cache)
-        self.memory = self._measure(model)
+        self.memory = self._measure(model, lines)
 
-    def _measure(self, model: ModelHandle) -> dict[str, Memory]:
+    def _measure(self, model: ModelHandle, lines: list[Line]) -> dict[str, Memory]:
         rows = (native.llamapy_memory * _MAX_BUFFER_TYPES)()
         found: dict[str, Memory] = {}
+        logged = {match[1]: float(match[2]) * 2**20 for match in log.matches(lines, _COMPUTE_BUFFER)}
         with self.lock:
             count = native.llamapy_measure(self.pointer, rows, len(rows))
         for row in rows[:count]:
-            device = model.device_of((native.ggml_backend_buft_name(row.buffer_type) or b"").decode())
+            name = (native.ggml_backend_buft_name(row.buffer_type) or b"").decode()
+            # A dry run counts a buffer once for each backend that shares it, as BLAS shares the CPU's.
+            copies = max(1, round(row.compute / logged[name])) if logged.get(name) else 1
+            device = model.device_of(name)
             old = found.get(device, Memory())
             found[device] = Memory(
-                old.weights + row.weights, old.cache + row.cache, old.compute + row.compute
+                old.weights + row.weights, old.cache + row.cache, old.compute + row.compute // copies
             )
         return dict(sorted(found.items()))
 
