@@ -19,7 +19,7 @@ from .sampler import SamplerHandle, mask_pointer
 
 MAX_STEPS = 32  # in one burst
 
-_BURST = 0.05  # seconds. A stream still shows new text 20 times a second.
+_BURST = 0.05  # seconds, so that a stream still shows new text 20 times a second
 _ABORTED = 2  # llama_decode's status
 
 
@@ -82,10 +82,11 @@ class BatchHandle(Handle[native.llamapy_batch]):
             row.sampler, row.mask = held[-1], mask_pointer(mask)
 
         count, sampled = len(runs), self._sampled
+        seconds = _BURST if count == 1 else 2 * _BURST  # each stream adds to the cost of coming back
         inputs = None if embeddings is None else embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         with log.explained(Error, "llama.cpp could not evaluate the batch"), context.lock:
             status = native.llamapy_batch_run(
-                self.pointer, self._runs, count, self._tokens, inputs, sampled, self._steps, _BURST
+                self.pointer, self._runs, count, self._tokens, inputs, sampled, self._steps, seconds
             )
             held.clear()
             if status == _ABORTED:

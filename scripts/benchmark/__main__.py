@@ -35,15 +35,15 @@ class Case(NamedTuple):
 
 _ALL = (BARE, OURS, PEER, SERVER)
 CASES = {
-    "generate": Case("One stream", "tokens/s", 60, _ALL, {BARE: 0.98}),
-    "stops": Case("One stream, with a stop string", "tokens/s", 40, (BARE, OURS), {}),
-    "prompt": Case("Prompt of 512 tokens", "tokens/s", 15, _ALL, {BARE: 0.98}),
-    "threads": Case("8 streams from threads", "tokens/s", 21, _ALL, {BARE: 0.95}),
-    "tasks": Case("8 streams from asyncio", "tokens/s", 15, (BARE, OURS), {BARE: 0.95}),
+    "generate": Case("One stream", "tokens/s", 240, _ALL, {BARE: 0.98}),
+    "stops": Case("One stream, with a stop string", "tokens/s", 60, (BARE, OURS), {}),
+    "prompt": Case("Prompt of 512 tokens", "tokens/s", 72, _ALL, {BARE: 0.98}),
+    "threads": Case("8 streams from threads", "tokens/s", 60, _ALL, {BARE: 0.95}),
+    "tasks": Case("8 streams from asyncio", "tokens/s", 48, (BARE, OURS), {BARE: 0.95}),
     "schema": Case("Five-field schema", "tokens/s", 9, (BARE, OURS, PEER), {BARE: 1.3}),
-    "shared": Case("16 requests, one 1,000-token system prompt", "s", 2, (PEER, OURS, SERVER), {}),
+    "shared": Case("16 requests, one 1,000-token system prompt", "s", 3, (PEER, OURS, SERVER), {}),
     "embed": Case(
-        "256 sentences, MiniLM", "texts/s", 7, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}
+        "256 sentences, MiniLM", "texts/s", 30, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}
     ),
 }
 
@@ -77,13 +77,20 @@ def measure(name: str, processes: dict[str, Process], rounds: int) -> Results:
     results: Results = {contender: {} for contender in contenders}
     for turn in range(rounds + 1):
         # Telling llamapy from the bare loop takes many rounds. The peers are far enough off for fewer.
-        playing = contenders[:2] if BARE in contenders and rounds > 2 and turn % 3 else contenders
+        playing = contenders[:2] if BARE in contenders and rounds > 4 and turn % 5 else contenders
         for contender in playing[:: -1 if turn % 2 else 1]:
             process, case = (PEER, "embed_flash") if contender == PEER_FLASH else (contender, name)
             results[contender][turn] = processes[process].ask(case)
     for rows in results.values():
         del rows[0]
     return results
+
+
+def summary(ratios: list[float]) -> str:
+    """The median, and about its 95% confidence interval, from the ranks and with no assumed distribution."""
+    ranked = sorted(ratios)
+    outside = max(0, round(len(ranked) / 2 - len(ranked) ** 0.5) - 1)
+    return f"{median(ranked):6.3f} ({ranked[outside]:.3f} to {ranked[-1 - outside]:.3f})"
 
 
 def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
@@ -94,7 +101,7 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     }
 
     def ratios(contender: str, baseline: str) -> list[float]:
-        return sorted(speed / speeds[baseline][turn] for turn, speed in speeds[contender].items())
+        return [speed / speeds[baseline][turn] for turn, speed in speeds[contender].items()]
 
     def ratio(contender: str, baseline: str) -> float:
         return median(ratios(contender, baseline))
@@ -102,10 +109,8 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     print(f"\n{case.title}")
     for contender, rows in results.items():
         seconds, (count, _) = median(seconds for _, seconds in rows.values()), rows[max(rows)]
-        spread = ratios(contender, case.contenders[0])
         figure = seconds if case.unit == "s" else median(speeds[contender].values())
-        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{median(spread):6.3f}"
-        line += f" ({spread[len(spread) // 4]:.2f} to {spread[-1 - len(spread) // 4]:.2f})"
+        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{summary(ratios(contender, case.contenders[0]))}"
         if name == "schema" and contender != BARE:
             each, tokens = 1000 * seconds / work.OBJECTS, count / work.OBJECTS
             line += f"  {each:.0f} ms and {tokens:.0f} tokens per object"
@@ -113,11 +118,8 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
             line += f"  {count:,} prompt tokens evaluated"
         print(line)
     for baseline, target in case.targets.items():
-        check(
-            f"{ratio(OURS, baseline):.3f} of {baseline}; target {target}",
-            ratio(OURS, baseline) >= target,
-            missed,
-        )
+        line = f"{summary(ratios(OURS, baseline)).strip()} of {baseline}; target {target}"
+        check(line, ratio(OURS, baseline) >= target, missed)
     return {contender: ratio(contender, case.contenders[0]) for contender in case.contenders[1:]}
 
 
