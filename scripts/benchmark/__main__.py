@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -28,36 +29,43 @@ class Case(NamedTuple):
 
     title: str
     unit: str
-    rounds: int
+    sets: int
+    rounds: int  # in each set
     contenders: tuple[str, ...]
     targets: dict[str, float]
 
 
 _ALL = (BARE, OURS, PEER, SERVER)
 CASES = {
-    "generate": Case("One stream", "tokens/s", 240, _ALL, {BARE: 0.98}),
-    "stops": Case("One stream, with a stop string", "tokens/s", 60, (BARE, OURS), {}),
-    "prompt": Case("Prompt of 512 tokens", "tokens/s", 72, _ALL, {BARE: 0.98}),
-    "threads": Case("8 streams from threads", "tokens/s", 60, _ALL, {BARE: 0.95}),
-    "tasks": Case("8 streams from asyncio", "tokens/s", 48, (BARE, OURS), {BARE: 0.95}),
-    "schema": Case("Five-field schema", "tokens/s", 9, (BARE, OURS, PEER), {BARE: 1.3}),
-    "shared": Case("16 requests, one 1,000-token system prompt", "s", 3, (PEER, OURS, SERVER), {}),
+    "generate": Case("One stream", "tokens/s", 24, 8, _ALL, {BARE: 0.98}),
+    "stops": Case("One stream, with a stop string", "tokens/s", 8, 8, (BARE, OURS), {}),
+    "prompt": Case("Prompt of 512 tokens", "tokens/s", 24, 4, _ALL, {BARE: 0.98}),
+    "threads": Case("8 streams from threads", "tokens/s", 16, 4, _ALL, {BARE: 0.95}),
+    "tasks": Case("8 streams from asyncio", "tokens/s", 12, 4, (BARE, OURS), {BARE: 0.95}),
+    "schema": Case("Five-field schema", "tokens/s", 4, 2, (BARE, OURS, PEER), {BARE: 1.3}),
+    "shared": Case("16 requests, one 1,000-token system prompt", "s", 2, 1, (PEER, OURS, SERVER), {}),
     "embed": Case(
-        "256 sentences, MiniLM", "texts/s", 30, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}
+        "256 sentences, MiniLM", "texts/s", 8, 4, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}
     ),
 }
 
-Results = dict[str, dict[int, tuple[Any, float]]]  # by contender and round: the result, and its seconds
+Timed = tuple[Any, float]  # a result, and its seconds
+Results = dict[str, dict[tuple[int, int], Timed]]  # by contender, and by set and round
 
 
 class Process:
     def __init__(self, python: str, module: str, setup: work.Setup) -> None:
+        self._command = [python, "-m", f"benchmark.{module}", json.dumps(asdict(setup))]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - lives as long as the process
-        command = [python, "-m", f"benchmark.{module}", json.dumps(asdict(setup))]
-        pipe = subprocess.PIPE
-        self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
+        self.start()
 
-    def ask(self, case: str) -> tuple[Any, float]:
+    def start(self) -> None:
+        pipe = subprocess.PIPE
+        self._process: Any = subprocess.Popen(
+            self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True
+        )
+
+    def ask(self, case: str) -> Timed:
         time.sleep(_SETTLE)
         print(case, file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
@@ -71,18 +79,24 @@ class Process:
         self._process.wait()
 
 
-def measure(name: str, processes: dict[str, Process], rounds: int) -> Results:
-    """Round 0 only warms up. The order turns, so that drift favours nobody."""
-    contenders = CASES[name].contenders
-    results: Results = {contender: {} for contender in contenders}
-    for turn in range(rounds + 1):
-        # Telling llamapy from the bare loop takes many rounds. The peers are far enough off for fewer.
-        playing = contenders[:2] if BARE in contenders and rounds > 4 and turn % 5 else contenders
-        for contender in playing[:: -1 if turn % 2 else 1]:
-            process, case = (PEER, "embed_flash") if contender == PEER_FLASH else (contender, name)
-            results[contender][turn] = processes[process].ask(case)
-    for rows in results.values():
-        del rows[0]
+def measure(name: str, processes: dict[str, Process], sets: int) -> Results:
+    """Round 0 of a set only warms up. The order turns, so that drift favours nobody."""
+    case = CASES[name]
+    results: Results = {contender: {} for contender in case.contenders}
+    for number in range(sets):
+        # Two processes of the same code can differ by 5% for as long as they live.
+        for contender in case.contenders[:2]:
+            processes[contender].stop()
+            processes[contender].start()
+        for turn in range(case.rounds + 1):
+            # Telling llamapy from the bare loop takes most of the time, so the peers play once in a set.
+            everyone = BARE not in case.contenders or turn == case.rounds or number == turn == 0
+            playing = case.contenders if everyone else case.contenders[:2]
+            for contender in playing[:: -1 if (number + turn) % 2 else 1]:
+                process, task = (PEER, "embed_flash") if contender == PEER_FLASH else (contender, name)
+                timed = processes[process].ask(task)
+                if turn:
+                    results[contender][number, turn] = timed
     return results
 
 
@@ -101,7 +115,11 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     }
 
     def ratios(contender: str, baseline: str) -> list[float]:
-        return [speed / speeds[baseline][turn] for turn, speed in speeds[contender].items()]
+        """For each set, the median of its rounds' ratios."""
+        by_set = defaultdict(list)
+        for (number, turn), speed in speeds[contender].items():
+            by_set[number].append(speed / speeds[baseline][number, turn])
+        return [median(rounds) for rounds in by_set.values()]
 
     def ratio(contender: str, baseline: str) -> float:
         return median(ratios(contender, baseline))
@@ -137,7 +155,7 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
     ratios: dict[str, dict[str, float]] = {}
     for name, case in CASES.items():
         if name in arguments.cases:
-            found = report(name, measure(name, processes, arguments.rounds or case.rounds), missed)
+            found = report(name, measure(name, processes, arguments.sets or case.sets), missed)
             ratios |= {case.title: found} if BARE in case.contenders else {}
     if "overhead" in arguments.cases:
         early, late = processes[OURS].ask("overhead")[0]
@@ -152,7 +170,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     known = [*CASES, "memory", "overhead"]
     parser.add_argument("--cases", nargs="+", choices=known, default=known)
-    parser.add_argument("--rounds", type=int, help="for every case, in place of its own number")
+    parser.add_argument("--sets", type=int, help="of rounds, for every case, in place of its own number")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--peer", required=True, help=argparse.SUPPRESS)

@@ -95,6 +95,7 @@ class Ours:
 
     def overhead(self) -> list[float]:
         """Median microseconds outside the engine for each token, early and late in a long reply."""
+        self.generate()  # a native function's first call replaces it, and would undo the patch
         step, gaps, left = native.llamapy_batch_run, [], time.perf_counter()
 
         def timed(*arguments: Any) -> int:
