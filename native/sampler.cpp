@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 using namespace llamapy;
 
 struct llamapy_sampler {
     std::unique_ptr<llama_sampler, decltype(&llama_sampler_free)> chain{nullptr, llama_sampler_free};
-    std::vector<llama_logit_bias> biases;
+    std::map<llama_token, float> biases;
+    std::vector<uint32_t> unbiased;  // a mask of the other tokens
     int32_t n_vocab = 0;
     size_t keep = 0;  // only this many of the best tokens can affect the choice
 };
@@ -33,13 +35,14 @@ bool all_at_most(const float * logits, float floor) {
 
 // Gathers at least the `keep` best allowed tokens, and returns false on a NaN. Handing the engine the
 // whole vocabulary costs over 1% of a small model's step; this skips nearly all of it, a block at a time.
-bool gather(const float * logits, int32_t n_vocab, const uint32_t * mask, size_t keep,
+bool gather(const llamapy_sampler & sampler, const float * logits, const uint32_t * mask,
             std::vector<llama_token_data> & best) {
+    const size_t keep = sampler.keep;
     float floor = -INFINITY;
     best.clear();
-    for (int32_t start = 0; start < n_vocab; start += block) {
-        const uint32_t allowed = mask ? mask[start / block] : UINT32_MAX;
-        const int32_t size = std::min(block, n_vocab - start);
+    for (int32_t start = 0; start < sampler.n_vocab; start += block) {
+        const uint32_t allowed = sampler.unbiased[start / block] & (mask ? mask[start / block] : UINT32_MAX);
+        const int32_t size = std::min(block, sampler.n_vocab - start);
         if (!allowed || (size == block && all_at_most(logits + start, floor))) {
             continue;
         }
@@ -61,6 +64,18 @@ bool gather(const float * logits, int32_t n_vocab, const uint32_t * mask, size_t
             floor = best.back().logit;
         }
     }
+    for (const auto & [token, bias] : sampler.biases) {
+        const float logit = logits[token] + bias;
+        if (logit <= floor) {
+            continue;
+        }
+        if (!std::isfinite(logit)) {
+            return false;
+        }
+        if (!mask || mask[token / block] >> token % block & 1) {
+            best.push_back({token, logit, 0});
+        }
+    }
     return true;
 }
 
@@ -70,11 +85,16 @@ llamapy_sampler * llamapy_sampler_new(const llama_vocab * vocab, const llamapy_s
     const llamapy_sampling & o = *options;
     auto sampler = std::make_unique<llamapy_sampler>();
     const int32_t n_vocab = sampler->n_vocab = llama_vocab_n_tokens(vocab);
-    sampler->biases.assign(o.biases, o.biases + o.n_biases);
-    for (const llama_token token : compat::suppressed_tokens(vocab)) {
+    sampler->unbiased.assign((n_vocab + block - 1) / block, UINT32_MAX);
+    const auto bias = [&](llama_token token, float amount) {
         if (token >= 0 && token < n_vocab) {
-            sampler->biases.push_back({token, -INFINITY});
+            sampler->biases[token] += amount;
+            sampler->unbiased[token / block] &= ~(1u << token % block);
         }
+    };
+    std::for_each(o.biases, o.biases + o.n_biases, [&](llama_logit_bias given) { bias(given.token, given.bias); });
+    for (const llama_token token : compat::suppressed_tokens(vocab)) {
+        bias(token, -INFINITY);
     }
 
     llama_sampler_chain_params params = llama_sampler_chain_default_params();
@@ -129,16 +149,8 @@ void llamapy_sampler_accept(llamapy_sampler * sampler, const llama_token * token
 }
 
 llama_token llamapy_sample(llamapy_sampler * sampler, const float * logits, const uint32_t * mask) {
-    thread_local std::vector<float> biased;
     thread_local std::vector<llama_token_data> best;
-    if (!sampler->biases.empty()) {
-        biased.assign(logits, logits + sampler->n_vocab);
-        for (const llama_logit_bias & bias : sampler->biases) {
-            biased[bias.token] += bias.bias;
-        }
-        logits = biased.data();
-    }
-    if (!gather(logits, sampler->n_vocab, mask, sampler->keep, best) || best.empty()) {
+    if (!gather(*sampler, logits, mask, best) || best.empty()) {
         return LLAMA_TOKEN_NULL;
     }
 

@@ -145,6 +145,19 @@ def test_logit_bias_and_ignore_eos(reciting):
     assert len(context.generate("a", ignore_eos=True, max_tokens=9).tokens) == 9
 
 
+@pytest.mark.parametrize("n_biased", [1, 30, 200, 262])
+def test_top_k_ranks_biased_tokens_with_the_rest(model, context, n_biased):
+    logits, random = fresh_logits(model, "a").copy(), np.random.default_rng(n_biased)
+    biased = np.argsort(-logits)[:n_biased]
+    biases = random.normal(0, 3 * logits.std(), n_biased)
+    biases[0] = -math.inf
+    logits[biased] += biases
+    options = {"temperature": 1000, "top_k": 4, "top_p": 1, "min_p": 0, "max_tokens": 1}
+    options["logit_bias"] = dict(zip(biased.tolist(), biases.tolist(), strict=True))
+    drawn = {context.generate("a", seed=seed, **options).tokens[0] for seed in range(60)}
+    assert drawn == set(np.argsort(-logits)[:4])
+
+
 @pytest.mark.parametrize(
     "options",
     [
