@@ -23,8 +23,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import llamapy
-from llamapy._loop import driver
 from llamapy._options import declared
+from llamapy._safe import compute
 from llamapy._safe.handle import live_allocations
 
 HANG = 120  # seconds for one step
@@ -284,7 +284,7 @@ def main(steps, threads=0):
 
     faulthandler.enable()
     gc.freeze()
-    driver._LINGER = 0.002  # so that contexts' threads end and start all the time
+    compute._LINGER = 0.002  # so that threads end and start all the time
     sys.unraisablehook = lambda failure: Machine.counts.update([f"UNRAISABLE {failure.exc_value!r}"])
     quick = settings(
         max_examples=40,

@@ -137,7 +137,7 @@ class Embedder(Closing):
                         task.report((batch[-1] + 1) / len(inputs))
 
         with reporting(progress, "Embedding") as report:
-            background.run(work, report)
+            background.run(work, report, computes=True)
         if not np.isfinite(out).all():
             raise Error("the model's outputs are not numbers")
         return out

@@ -14,7 +14,7 @@ from .._loop.driver import Driver, raise_failure
 from .._loop.generation import Generation
 from .._loop.results import Chunk, Completion
 from .._safe import process
-from .._safe.background import POLL
+from .._safe.process import POLL
 from .closing import Closing
 
 _AHEAD = 2  # unfinished requests per place in the batch, so that a place never stands empty

@@ -1,4 +1,4 @@
-"""The only thread that touches a context. It runs while there is work, and callers wait on their jobs."""
+"""All that touches a context. It takes a thread while there is work, and callers wait on their jobs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from .._errors import ClosedError, ContextFullError, Error
-from .._safe import process
+from .._safe import compute, process
 from .._safe.batch import BatchHandle
 from .._safe.context import ContextHandle
 from .._safe.hooks import Hooks
@@ -18,8 +18,6 @@ from .outbox import wake
 from .scheduler import Scheduler
 
 MAX_QUEUE = 65_536  # requests that wait on one context
-
-_LINGER = 0.5  # seconds. A thread keeps a pool of compute threads, so an idle context should have neither.
 
 
 class Driver:
@@ -33,7 +31,7 @@ class Driver:
         # Takes no lock to put to, so finalizers may. None says to look for cancelled jobs.
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._starting = threading.RLock()
-        self._thread: threading.Thread | None = None
+        self._turn: compute.Turn | None = None
         self._worth_aborting: Collection[Job] = ()
         self._cancellations = self.closed = False
         process.close_at_exit(self)
@@ -47,11 +45,11 @@ class Driver:
         process.claim_compute()
         with self._starting:
             self.check_open()
-            if self._thread is threading.current_thread():
+            if self._is_serving():
                 raise Error("a hook cannot use its own context, which is waiting for the hook")
             if len(self._scheduler.waiting) + self._inbox.qsize() >= MAX_QUEUE:
                 raise ContextFullError(f"{MAX_QUEUE:,} requests are already waiting on this context")
-            self._thread = self._thread or process.start_thread("context", self._serve)
+            self._turn = self._turn or compute.Turn(self._serve)
             self._inbox.put(job)
         if self._scheduler.running:
             self._batch.hurry()
@@ -79,27 +77,28 @@ class Driver:
         self.closed = True
         self._batch.cancel()
         self._inbox.put(None)
-        thread = self._thread
+        turn = self._turn
         try:
-            if thread and thread is not threading.current_thread():
-                thread.join(process.EXIT_GRACE if process.exiting else None)
+            if turn and not self._is_serving():
+                turn.join(process.EXIT_GRACE if process.exiting else None)
         finally:
             self._batch.close()
             self.context.close()
 
+    def _is_serving(self) -> bool:
+        turn = self._turn
+        return turn is not None and turn.thread is threading.current_thread()
+
     def _serve(self) -> None:
-        with self._starting:
-            if self._thread is not threading.current_thread():  # Ctrl-C came while it was being started
-                return
         while True:
-            with suppress(queue.Empty):
-                self._receive(self._inbox.get(timeout=0 if self.closed else _LINGER))
-                self._work()
-                continue
             with self._starting:
-                if self._inbox.empty():
-                    self._thread = None
+                if not self._is_serving():  # Ctrl-C came while the turn was being started
                     return
+                if self._inbox.empty():
+                    self._turn = None
+                    return
+            self._receive(self._inbox.get())
+            self._work()
 
     def _receive(self, job: Job | None) -> None:
         if job:

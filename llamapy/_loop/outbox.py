@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._safe import process
-from .._safe.background import POLL
+from .._safe.process import POLL
 
 if TYPE_CHECKING:
     import asyncio

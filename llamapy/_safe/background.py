@@ -8,20 +8,18 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._errors import LoadError
-from . import process
+from . import compute, process
 
 _T = TypeVar("_T")
 
 Progress = Callable[[float], object]
-
-POLL = 0.1  # seconds. A blocked thread misses Ctrl-C on Windows, and a signal sent to another thread.
 
 
 def take(items: queue.SimpleQueue[_T]) -> _T:
     """Wait for the next item, interruptibly."""
     while True:
         with suppress(queue.Empty):
-            return items.get(timeout=POLL)
+            return items.get(timeout=process.POLL)
 
 
 class Task:
@@ -43,8 +41,11 @@ class Task:
             on_cancel()
 
 
-def run(work: Callable[[Task], _T], progress: Progress | None = None) -> _T:
-    """Return what `work` returns. `progress` is called on this thread, and cancels by returning False."""
+def run(work: Callable[[Task], _T], progress: Progress | None = None, *, computes: bool = False) -> _T:
+    """Return what `work` returns. `progress` is called on this thread, and cancels by returning False.
+
+    Only work that `computes` may leave a thread behind, since a process that has not computed can fork.
+    """
     task = Task()
     process.close_at_exit(task)
     outcome: dict[str, Any] = {}
@@ -56,7 +57,7 @@ def run(work: Callable[[Task], _T], progress: Progress | None = None) -> _T:
             outcome["error"] = error
         task.events.put(None)
 
-    thread = process.start_thread("task", target)
+    running = compute.Turn(target) if computes else process.start_thread("task", target)
     try:
         while (fraction := take(task.events)) is not None:
             report(progress, fraction)
@@ -68,7 +69,7 @@ def run(work: Callable[[Task], _T], progress: Progress | None = None) -> _T:
         return result
     finally:
         task.close()
-        thread.join()
+        running.join()
         outcome.clear()
 
 

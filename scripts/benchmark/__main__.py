@@ -39,6 +39,7 @@ _ALL = (BARE, OURS, PEER, SERVER)
 CASES = {
     "generate": Case("One stream", "tokens/s", 24, 8, _ALL, {BARE: 0.98}),
     "stops": Case("One stream, with a stop string", "tokens/s", 8, 8, (BARE, OURS), {}),
+    "turns": Case("Two contexts in turn", "tokens/s", 8, 4, (BARE, OURS), {}),
     "prompt": Case("Prompt of 512 tokens", "tokens/s", 24, 4, _ALL, {BARE: 0.98}),
     "threads": Case("8 streams from threads", "tokens/s", 16, 4, _ALL, {BARE: 0.95}),
     "tasks": Case("8 streams from asyncio", "tokens/s", 12, 4, (BARE, OURS), {BARE: 0.95}),

@@ -50,6 +50,9 @@ class Bare:
     def generate(self) -> int:
         return self._loop([work.SHORT_PROMPT], work.REPLY_TOKENS)
 
+    def turns(self) -> int:
+        return self.generate() + self.generate()
+
     def prompt(self) -> int:
         self._loop([work.fresh_tokens(work.PROMPT_TOKENS)], 1)
         return work.PROMPT_TOKENS

@@ -37,6 +37,15 @@ class Ours:
     def stops(self) -> int:
         return self._stream(work.SHORT_PROMPT, work.REPLY_TOKENS, _UNSAID)
 
+    @cached_property
+    def _other(self) -> llamapy.Context:
+        return self._model.context(n_ctx=work.N_CTX, n_threads=self._setup.threads)
+
+    def turns(self) -> int:
+        first = self.generate()
+        self._context, self._other = self._other, self._context
+        return first + self.generate()
+
     def prompt(self) -> int:
         self._stream(work.fresh_tokens(work.PROMPT_TOKENS), 1)
         return work.PROMPT_TOKENS
