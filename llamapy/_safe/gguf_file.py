@@ -72,6 +72,7 @@ class GgufFile:
             raise LoadError(f"cannot load {path}: it is {hint}")
         self.paths = [path.with_name(name) for name in shard_names(path.name)]
         self.tensors: dict[str, Tensor] = {}
+        self.is_wordpiece = False
         for shard in self.paths:
             if not shard.is_file():
                 raise missing(shard, "shard")
@@ -92,6 +93,9 @@ class GgufFile:
                 required(native.gguf_init_from_file(os.fsencode(path), params)), native.gguf_free
             )
         shapes = _Shapes(shapes_out, native.ggml_free)
+        key = native.gguf_find_key(header.pointer, b"tokenizer.ggml.model")
+        if key >= 0 and native.gguf_get_kv_type(header.pointer, key) == native.GGUF_TYPE_STRING:
+            self.is_wordpiece = native.gguf_get_val_str(header.pointer, key) == b"bert"
 
         data, size = native.gguf_get_data_offset(header.pointer), path.stat().st_size
         tensor = native.ggml_get_first_tensor(shapes.pointer)

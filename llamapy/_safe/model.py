@@ -26,6 +26,8 @@ SplitMode = Literal["none", "layer", "row", "tensor"]
 
 CPU = "CPU"
 _OVERRIDE_BYTES = 127  # the struct holds 128, with the terminator
+_LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
+_STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 
 
 class LoadOptions(TypedDict, total=False):
@@ -63,7 +65,7 @@ class ModelHandle(Handle[native.llama_model]):
         self.file, self.layout, self.options = file, layout, options
         self.identity = object()  # the same in every handle to these weights
         self.fingerprint = "" if dry or options["vocab_only"] else file.fingerprint()
-        params = _params(layout, options, dry)
+        params = _params(file, layout, options, dry)
         params.progress_callback = native.llama_progress_callback(task.report)
         paths = (ctypes.c_char_p * len(file.paths))(*map(os.fsencode, file.paths))
         lock = remote_lock if any(gpu.endpoint for gpu in layout.gpus) else NO_LOCK
@@ -93,6 +95,8 @@ class ModelHandle(Handle[native.llama_model]):
         for key, value in (self.options["kv_overrides"] or {}).items():
             self.metadata[key] = str(value).lower() if isinstance(value, bool) else str(value)
         self.architecture = self.metadata.get("general.architecture", "")
+        strips = self.metadata.get(_STRIP_ACCENTS, self.metadata.get(_LOWERCASE)) != "false"
+        self.strips_accents = self.file.is_wordpiece and strips
         self.description = self._string(native.llama_model_desc).strip()
 
         def size(ask: "Callable[[Pointer[native.llama_model]], int]", key: str) -> int:
@@ -165,7 +169,7 @@ def _terminated(kind: Any, items: Iterable[object]) -> Any:
     return (kind * (len(items) + 1))(*items)
 
 
-def _params(layout: Layout, options: LoadOptions, dry: bool) -> native.llama_model_params:
+def _params(file: GgufFile, layout: Layout, options: LoadOptions, dry: bool) -> native.llama_model_params:
     params = native.llama_model_default_params()
     params.devices = _terminated(native.ggml_backend_dev_t, (gpu.pointer for gpu in layout.gpus))
     params.n_gpu_layers = layout.n_gpu_layers
@@ -177,8 +181,11 @@ def _params(layout: Layout, options: LoadOptions, dry: bool) -> native.llama_mod
     if layout.overrides:
         rows = ((p.encode(), native.ggml_backend_dev_buffer_type(to.pointer)) for p, to in layout.overrides)
         params.tensor_buft_overrides = _terminated(native.llama_model_tensor_buft_override, rows)
-    if options["kv_overrides"]:
-        pairs = (_kv_override(*pair) for pair in options["kv_overrides"].items())
+    overrides = dict(options["kv_overrides"] or {})
+    if file.is_wordpiece:
+        overrides.setdefault(_STRIP_ACCENTS, False)  # the engine does it wrongly: see `accents.py`
+    if overrides:
+        pairs = (_kv_override(*pair) for pair in overrides.items())
         params.kv_overrides = _terminated(native.llama_model_kv_override, pairs)
     params.vocab_only, params.no_alloc = options["vocab_only"], dry
     params.check_tensors = options["check_tensors"] and not dry

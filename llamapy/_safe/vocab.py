@@ -13,6 +13,7 @@ from .. import native
 from .._errors import Error
 from .._options import integer, text
 from . import process
+from .accents import AccentStripper
 from .handle import borrow
 from .model import ModelHandle, constant_name
 
@@ -59,6 +60,8 @@ class VocabHandle:
         self.added = self._find(native.LLAMA_TOKEN_ATTR_USER_DEFINED)  # parsed even without parse_special
         self.strip_before = self._find(native.LLAMA_TOKEN_ATTR_LSTRIP)
         self.strip_after = self._find(native.LLAMA_TOKEN_ATTR_RSTRIP)
+        whole = map(self.text, self.added | self.control)
+        self._strip_accents = AccentStripper(whole) if model.strips_accents else None
 
     @property
     def pointer(self) -> Pointer[native.llama_vocab]:
@@ -88,7 +91,8 @@ class VocabHandle:
         """Raises `ValueError` past `MAX_TEXT` or `MAX_RUN`."""
         if isinstance(string, str) and len(string) > MAX_TEXT:
             raise ValueError(f"the text has {len(string):,} characters; the limit is {MAX_TEXT:,}")
-        data = text("the text", string).encode()
+        string = text("the text", string)
+        data = (self._strip_accents(string) if self._strip_accents else string).encode()
         if self.type == "none":
             raise Error("this model has no tokenizer")
         stack = self._stack_size(string)
