@@ -2,12 +2,13 @@
 
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 from helpers import Meter, wait_until
 
 import llamapy
-from llamapy._safe import compute
+from llamapy._safe import compute, process
 
 
 def threads():
@@ -71,3 +72,22 @@ def test_the_last_thread_ends_too(context, monkeypatch):
     context.generate("a", max_tokens=1)
     wait_until(lambda: not threads())
     assert context.generate("a", max_tokens=1, ignore_eos=True).tokens
+
+
+def test_the_end_of_a_turn_wakes_every_waiter_without_a_timeout(monkeypatch):
+    monkeypatch.setattr(process, "POLL", 600)
+    opened = threading.Event()
+    turn = compute.Turn(opened.wait)
+    waiting, items = [], turn._ended
+
+    def get(timeout):
+        waiting.append(timeout)
+        return items.get(timeout=timeout)
+
+    turn._ended = SimpleNamespace(get=get, put=items.put)
+    waiters = [threading.Thread(target=turn.join, daemon=True) for _ in range(3)]
+    for waiter in waiters:
+        waiter.start()
+    wait_until(lambda: len(waiting) == 3)
+    opened.set()
+    wait_until(lambda: not any(waiter.is_alive() for waiter in waiters))

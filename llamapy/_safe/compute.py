@@ -45,7 +45,7 @@ class Turn:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not self._over and self.thread.is_alive() and time.monotonic() < deadline:
             with suppress(queue.Empty):
-                self._ended.get(timeout=process.POLL)
+                self._ended.put(self._ended.get(timeout=process.POLL))  # wakes the next waiter
 
 
 class _Runner:

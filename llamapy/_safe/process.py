@@ -14,6 +14,7 @@ from .. import _library, native
 from .._errors import ClosedError, Error
 
 EXIT_GRACE = 10  # seconds
+# No wait may need this to end: a timed `SimpleQueue.get` can block for good if its thread is held up.
 POLL = 0.1  # seconds. A blocked thread misses Ctrl-C on Windows, and a signal sent to another thread.
 
 pid = os.getpid()
