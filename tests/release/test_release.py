@@ -1,0 +1,90 @@
+"""What each release offered and stored still works. Each folder here was made by record.py on that commit."""
+
+import copy
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import Meter, assert_close, fresh_logits
+
+import llamapy
+
+from . import record
+
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
+SAVED = sorted(Path(__file__).parent.glob("*/*.seq"))
+LOGITS_AT = 92 + 4 * len(record.PROMPT)  # in format 1
+
+
+def breaks(old, new, where=""):
+    """The ways in which a program written for `old` could fail on `new`."""
+    key = where.rpartition(".")[2]
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old:
+            if name in new:
+                yield from breaks(old[name], new[name], f"{where}.{name}")
+            else:
+                yield f"{where}.{name} is gone"
+        return
+    if key == "positional":
+        kept = new[: len(old)] == old
+    elif key == "required":
+        kept = set(new) <= set(old)
+    elif key in ("bases", "choices", "kinds"):
+        kept = set(new) >= set(old)
+    elif key in ("low", "high"):
+        kept = new <= old if key == "low" else new >= old
+    else:
+        kept = new == old
+    if not kept:
+        yield f"{where} was {old}, and is {new}"
+
+
+@pytest.fixture(scope="module")
+def surface(path):
+    return record.surface(path)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_the_public_surface_is_kept(release, surface):
+    assert list(breaks(json.loads((release / "surface.json").read_text("utf-8")), surface)) == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda new: new["names"].pop("Usage"),
+        lambda new: new["names"]["Model"]["members"].pop("n_swa"),
+        lambda new: new["names"]["Usage"]["call"]["positional"].reverse(),
+        lambda new: new["names"]["convert"]["call"]["required"].append("quant"),
+        lambda new: new["names"]["Context"]["members"]["generate"]["defaults"].update(temperature="1"),
+        lambda new: new["names"]["GenerateOptions"]["options"]["top_p"].update(high=0.5),
+        lambda new: new["names"]["StateError"]["bases"].remove("Error"),
+        lambda new: new["commands"]["run"].pop("-ngl"),
+    ],
+)
+def test_the_comparison_sees_a_break(surface, damage):
+    damaged = copy.deepcopy(surface)
+    damage(damaged)
+    assert len(list(breaks(surface, damaged))) == 1
+
+
+@pytest.mark.parametrize("file", SAVED, ids=lambda file: f"{file.parent.name}/{file.stem}")
+def test_a_saved_sequence_opens_whole(tiny_file, file):
+    architecture, route = file.stem.split(".")
+    model, meter = llamapy.Model(tiny_file(architecture)), Meter()
+    sequence = model.context(hooks=meter.hooks).load(file)
+    assert sequence.tokens == record.PROMPT
+    assert_close(sequence.logits, np.frombuffer(file.read_bytes(), "<f4", model.n_vocab, LOGITS_AT))
+    # The state of the engine that wrote the file is used, and another's is recomputed.
+    assert meter.take() == (0 if route == llamapy.engine().route else len(record.PROMPT))
+    assert_close(sequence.feed([5]).logits, fresh_logits(model, [*record.PROMPT, 5]))
+
+
+def test_text_is_still_saved_in_format_1(context, tmp_path):
+    context.sequence().feed(record.PROMPT).save(tmp_path / "new")
+    new, old = (tmp_path / "new").read_bytes(), (RELEASES[0] / "llama.prefix.seq").read_bytes()
+    assert struct.unpack_from("<8sI32s", new) == struct.unpack_from("<8sI32s", old)
+    assert new[92:LOGITS_AT] == old[92:LOGITS_AT]
