@@ -1,12 +1,9 @@
-"""Paths as users give them, the cache folder, and files that appear whole or not at all."""
+"""Paths as users give them, and the cache folder."""
 
 from __future__ import annotations
 
 import errno
 import os
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -25,28 +22,3 @@ def cache_folder() -> Path:
     """The same folder as in vendor/conda.cmake."""
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return user_path(os.environ.get("LLAMAPY_CACHE") or Path(shared, "llamapy"))
-
-
-@contextmanager
-def scratch_beside(path: Path) -> Iterator[Path]:
-    """A new empty file on the same file system as `path`, removed afterwards."""
-    if not path.parent.is_dir():
-        raise missing(path.parent, "folder")
-    if path.is_dir():
-        raise IsADirectoryError(errno.EISDIR, "Is a folder", str(path))
-    scratch = path.with_name(f".llamapy-{secrets.token_hex(8)}.tmp")
-    try:
-        scratch.touch(exist_ok=False)
-        yield scratch
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A file to write, which replaces `path` on success. Whoever has the old one mapped keeps it."""
-    with scratch_beside(path) as scratch:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)

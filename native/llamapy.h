@@ -25,9 +25,9 @@ int32_t llamapy_find_tokens(const struct llama_vocab * vocab, int32_t attributes
 int32_t llamapy_tokenize(const struct llama_vocab * vocab, const char * text, int32_t length, llama_token * out,
                          int32_t capacity, bool add_special, bool parse_special, size_t stack_size);
 
-// llama_model_quantize, with a progress callback that can cancel it.
-uint32_t llamapy_quantize(const char * source, const char * target,
-                          const llama_model_quantize_params * params, llama_progress_callback progress);
+// llama_model_quantize, with a progress callback that can cancel it. On failure, `cause` is errno.
+uint32_t llamapy_quantize(const char * source, const char * target, const llama_model_quantize_params * params,
+                          llama_progress_callback progress, int32_t * cause);
 
 struct llamapy_memory {
     ggml_backend_buffer_type_t buffer_type;

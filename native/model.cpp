@@ -1,6 +1,7 @@
 // Helpers for loading, measuring, tokenizing and quantizing.
 #include "compat.h"
 
+#include <cerrno>
 #include <cstdio>
 
 using namespace llamapy;
@@ -37,16 +38,21 @@ int32_t llamapy_tokenize(const llama_vocab * vocab, const char * text, int32_t l
 }
 
 uint32_t llamapy_quantize(const char * source, const char * target, const llama_model_quantize_params * params,
-                          llama_progress_callback progress) {
+                          llama_progress_callback progress, int32_t * cause) {
     // The quantizer has no callback, but logs "[ 12/272] name" between tensors, when none of its threads
     // is running. It catches an exception thrown from there, and reports failure.
     const Scoped<decltype(log_watcher)> watching(log_watcher, [&](const char * line) {
+        const Scoped<int> keeping(errno, errno);
         int tensor = 0, total = 0;
         if (std::sscanf(line, "[%d/%d]", &tensor, &total) == 2 && !progress(float(tensor - 1) / total, nullptr)) {
             throw std::runtime_error("cancelled");
         }
     });
-    return llama_model_quantize(source, target, params);
+    // Its output stream throws "iostream error" whatever went wrong. Only errno has the reason.
+    errno = 0;
+    const uint32_t status = llama_model_quantize(source, target, params);
+    *cause = errno;
+    return status;
 }
 
 int32_t llamapy_measure(const llama_context * context, llamapy_memory * out, int32_t capacity) {

@@ -8,9 +8,9 @@ from helpers import ROOT
 
 import llamapy
 
-BASE = {"_errors", "_options", "_files", "_host", "_checkout"}
+BASE = {"_errors", "_options", "_files", "_atomic", "_host", "_checkout"}
 MAY_IMPORT = {
-    **dict.fromkeys(BASE, frozenset({"_errors"})),
+    **dict.fromkeys(BASE, frozenset({"_errors", "_files"})),
     "_library": {"_errors"},
     "native": {"_library"},
     "_safe": {*BASE, "native", "_library"},

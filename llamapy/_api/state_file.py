@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from .._atomic import atomic
 from .._errors import StateError
-from .._files import atomic
 
 MAGIC = b"LLAMAPYS"
 VERSION = 1

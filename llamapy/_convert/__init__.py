@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from .._files import atomic, scratch_beside
+from .._atomic import atomic, scratch_beside
 from .._safe import background
 from .._safe.background import Progress
 from .._safe.quantize import check_quant, quantize
@@ -76,6 +76,9 @@ def _write(checkpoint: Checkpoint, path: Path, quant: str, name: str, progress: 
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+        assert writer.fout
+        file = writer.fout[0]
+        writer.write_padding(file, file.tell())
         # One tensor is in memory at a time.
         for done, (key, tensor) in enumerate(tensors.items(), 1):
             values = tensor.read()
@@ -84,7 +87,10 @@ def _write(checkpoint: Checkpoint, path: Path, quant: str, name: str, progress: 
                 and np.abs(values).max() > np.finfo(np.float16).max
             ):
                 checkpoint.refuse(f'{key} as f16, which its values overflow (quant="bf16" holds them)')
-            writer.write_tensor_data(gguf.quantize(values, kinds[key]))
+            # Not `write_tensor_data`: it calls numpy's `tofile`, which loses a buffered write's error.
+            data = np.ascontiguousarray(gguf.quantize(values, kinds[key]))
+            file.write(data.data)
+            writer.write_padding(file, data.nbytes)
             background.report(progress, done / len(tensors))
     finally:
         writer.close()

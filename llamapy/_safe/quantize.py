@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import errno
 import os
 from pathlib import Path
 
 from .. import _host, native
+from .._atomic import atomic
 from .._errors import Error, LoadError
-from .._files import atomic
 from .._options import text
 from . import background, log
 from .background import Progress, Task
@@ -19,6 +21,9 @@ FILE_TYPES: dict[str, int] = {
     if name.startswith(("LLAMA_FTYPE_ALL_", "LLAMA_FTYPE_MOSTLY_"))
 }
 
+# What a write can fail with, and reading the input cannot. The engine maps that.
+_WRITE_ERRORS = {errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE}
+
 
 def check_quant(quant: str) -> str:
     name = text("quant", quant).lower()
@@ -28,7 +33,7 @@ def check_quant(quant: str) -> str:
 
 
 def quantize(source: Path, target: Path, quant: str, requantize: bool, progress: Progress | None) -> None:
-    """Write `target` atomically. Raises `LoadError`."""
+    """Write `target` atomically. Raises `LoadError` and `OSError`."""
     file_type = FILE_TYPES[check_quant(quant)]
     shards = GgufFile(source).paths
     if target.exists() and any(target.samefile(shard) for shard in shards):
@@ -38,8 +43,12 @@ def quantize(source: Path, target: Path, quant: str, requantize: bool, progress:
 
     def work(task: Task) -> None:
         callback = native.llama_progress_callback(task.report)
+        paths, cause = (os.fsencode(shards[0]), os.fsencode(scratch)), ctypes.c_int32()
         with log.explained(LoadError, f"cannot quantize {source}"):
-            if native.llamapy_quantize(os.fsencode(shards[0]), os.fsencode(scratch), params, callback):
+            failed = native.llamapy_quantize(*paths, params, callback, cause)
+            if failed and cause.value in _WRITE_ERRORS:
+                raise OSError(cause.value, os.strerror(cause.value))
+            if failed:
                 raise Error
         task.report(1.0)
 
