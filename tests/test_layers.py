@@ -8,13 +8,14 @@ from helpers import ROOT
 
 import llamapy
 
-BASE = {"_errors", "_options", "_files", "_atomic", "_host", "_checkout"}
+BASE = {"_errors", "_options", "_files", "_atomic", "_plain", "_host", "_checkout"}
 MAY_IMPORT = {
-    **dict.fromkeys(BASE, frozenset({"_errors", "_files"})),
+    **dict.fromkeys(BASE, frozenset({"_errors", "_files", "_options"})),
     "_library": {"_errors"},
     "native": {"_library"},
     "_safe": {*BASE, "native", "_library"},
-    "_text": BASE,
+    "_reply": BASE,
+    "_text": {*BASE, "_reply"},
     "_convert": {*BASE, "_safe"},
     "_loop": {*BASE, "_safe", "_text"},
     "_api": {*BASE, "_safe", "_text", "_convert", "_loop"},

@@ -77,7 +77,7 @@ def make_request(
 
     tail = b"".join(map(prompts.vocab.piece, tokens[-_PROMPT_TAIL:]))
     thinking = bool(chat) and tail.rstrip().endswith(THINK.encode())
-    rules, parse = _rules(options, bool(offered))
+    rules, parse = _rules(prompts, options, bool(offered))
     if form and required:
         controls = {marker: prompts.controls[marker] for marker in form.markers if marker in prompts.controls}
         rules = grammar.from_tools(offered, form, controls)
@@ -133,7 +133,9 @@ def _tool_choice(
     return chosen, True
 
 
-def _rules(options: GenerateOptions, with_tools: bool) -> tuple[str | None, Callable[[str], Any] | None]:
+def _rules(
+    prompts: Prompts, options: GenerateOptions, with_tools: bool
+) -> tuple[str | None, Callable[[str], Any] | None]:
     given = [name for name in _CONSTRAINTS if dict(options)[name] is not None] + ["tools"] * with_tools
     if len(given) > 1:
         raise ValueError(f"{given[0]} and {given[1]} each decide the form of the reply; give only one")
@@ -142,7 +144,11 @@ def _rules(options: GenerateOptions, with_tools: bool) -> tuple[str | None, Call
         return grammar.from_schema(checked), parse
     if options["regex"] is not None:
         return grammar.from_regex(options["regex"]), None
-    return (None if options["grammar"] is None else grammar.from_gbnf(options["grammar"])), None
+    return (
+        None
+        if options["grammar"] is None
+        else grammar.from_gbnf(options["grammar"], prompts.vocab.find, prompts.vocab.eog)
+    ), None
 
 
 def _constraint(prompts: Prompts, rules: str, thinking: bool) -> "Constraint":

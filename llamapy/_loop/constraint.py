@@ -35,7 +35,9 @@ class Constraint:
     """One reply's place in a grammar. Every method can raise `GrammarError`."""
 
     def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: str) -> None:
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(
+            max_items_in_row=50_000, step_max_items=2_000_000, verbose_errors=False
+        )
         self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         self._check()
         if warnings := self._matcher.get_grammar_warnings():

@@ -87,6 +87,11 @@ class VocabHandle:
         size = self.n_tokens
         return [t if type(t) is int and 0 <= t < size else self.check(t) for t in tokens]
 
+    def find(self, wanted: int | str) -> int | None:
+        """The token with this id or this whole spelling, if there is one."""
+        tokens = self.tokenize(wanted, False, True) if isinstance(wanted, str) else [wanted]
+        return tokens[0] if len(tokens) == 1 and 0 <= tokens[0] < self.n_tokens else None
+
     def tokenize(self, string: str, add_special: bool, parse_special: bool) -> list[int]:
         """Raises `ValueError` past `MAX_TEXT` or `MAX_RUN`."""
         if isinstance(string, str) and len(string) > MAX_TEXT:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._errors import GrammarError
+from .._reply import gbnf
 from . import schema
 from .reply import THINK_END
 from .tools import Format
@@ -50,47 +51,9 @@ def from_regex(pattern: str) -> str:
     return f"reply: /{escaped}/\n"
 
 
-def _distinct_names(gbnf: str) -> str:
-    """The converter takes "start" for itself, and cannot tell fooBar from foo-bar."""
-    owners = {"start": "", "root": "root"}
-
-    def rename(match: re.Match[str]) -> str:
-        name = match[1]
-        if not name or owners.setdefault(re.sub("[-_]", "", name.lower()), name) == name:
-            return match[0]
-        return f"{name}-{name.encode().hex()}"
-
-    return re.sub(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^]\\])*]?|#.*|\{[\d, ]*\}|([\w-]+)', rename, gbnf)
-
-
-def from_gbnf(source: str) -> str:
+def from_gbnf(source: str, find_token: gbnf.TokenFinder, ends: Iterable[int]) -> str:
     """Raises `GrammarError`."""
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    def unescape(match: re.Match[str]) -> str:  # the converter drops the leading zeros of these escapes
-        if match[0] == "\\\\":
-            return match[0]
-        code = int(match[0][2:], 16)
-        return chr(code) if code > 127 else f"\\x{code:02x}"
-
-    source = _distinct_names(_bounded("grammar", source))
-    try:
-        lark = gbnf_to_lark(re.sub(r"\\(\\|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})", unescape, source))
-    except Exception as error:  # the converter raises Exception itself
-        raise GrammarError(f"the grammar is not valid GBNF: {error}") from None
-    lark = lark.removeprefix("%llguidance {}\n")
-    # Names outside strings, classes and comments. A prefix keeps the user's apart from `whole`'s.
-    words = re.compile(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\])+/|\{[\d, ]*\}|(\w+)')
-    rules = [match[1] for match in words.finditer(lark) if match[1] and not match[1].isupper()]
-    # As one terminal, a grammar without recursion is exact. Separate terminals each match greedily.
-    start = "G_START_" if rules == ["start"] else "g_start"
-
-    def rename(match: re.Match[str]) -> str:
-        if not match[1]:
-            return match[0]
-        return start if match[1] == "start" else ("G_" if match[1].isupper() else "g_") + match[1]
-
-    return f"reply: {start}\n{words.sub(rename, lark)}\n"
+    return gbnf.to_lark(_bounded("grammar", source), find_token, list(ends))
 
 
 def _literal(text: str, controls: Mapping[str, int]) -> str:

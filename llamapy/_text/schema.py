@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._errors import GrammarError
-from .plain import plain, strict_json
+from .._plain import plain, strict_json
 
 MAX_SCHEMA = 2**20  # characters
 

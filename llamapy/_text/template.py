@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import Any
 
 from .._errors import TemplateError
+from .._plain import plain, strict_json
 from . import tools
 from .markers import Markers, unflag
-from .plain import plain, strict_json
 from .sandbox import MAX_OUTPUT, compile_template
 
 Message = Mapping[str, Any]

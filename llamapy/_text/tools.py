@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .plain import plain, strict_json
+from .._plain import plain, strict_json
 from .schema import MAX_SCHEMA, schema_of
 
 Tool = Mapping[str, Any] | Callable[..., Any]

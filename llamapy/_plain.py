@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from .._options import text
+from ._options import text
 
 MAX_DEPTH = 64
 

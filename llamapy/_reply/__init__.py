@@ -1,0 +1,1 @@
+"""Tokens to a reply: stop strings, reasoning, tool calls and constraints. It needs no engine."""
