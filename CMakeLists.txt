@@ -51,15 +51,24 @@ else()
 endif()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # RPATH outranks LD_LIBRARY_PATH, where another llama.cpp may be; RUNPATH does not.
-  target_link_options(llamapy PRIVATE "LINKER:--disable-new-dtags")
+  target_link_options(llamapy PRIVATE "LINKER:--disable-new-dtags,--no-undefined,--no-as-needed")
+  # That holds only for a library's own dependencies, so the backends that libggml needs become ours too.
+  file(STRINGS "${ggml_library}" backends REGEX "^libggml-[a-z0-9_-]+\\.so[.0-9]*$")
+  get_filename_component(folder "${ggml_library}" DIRECTORY)
+  foreach(backend IN LISTS backends)
+    if(EXISTS "${folder}/${backend}")
+      target_link_libraries(llamapy PRIVATE "${folder}/${backend}")
+    endif()
+  endforeach()
 endif()
 
-# engine.txt tells llamapy/_library.py the route, the prefix, and the hash of a library that we do not own.
+# The lines of engine.txt, for llamapy/_library.py: the route, the prefix, the hash of a library that we do not
+# own, whether the fallback came unasked, and the folder of the GPU toolkit's programs.
 if(ENGINE_ROUTE STREQUAL "source")
   install(DIRECTORY "${ENGINE_PREFIX}/" DESTINATION llamapy/_lib/engine USE_SOURCE_PERMISSIONS
           PATTERN cmake EXCLUDE PATTERN pkgconfig EXCLUDE PATTERN "*.py" EXCLUDE)
   set(rpath "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/engine/lib")
-  file(WRITE "${CMAKE_BINARY_DIR}/engine.txt" "source\nengine\n\n")
+  file(WRITE "${CMAKE_BINARY_DIR}/engine.txt" "source\nengine\n\n\n${ENGINE_TOOLKIT}\n")
 else()
   set(rpath "${engine_folders}")
   if(WIN32)
@@ -67,7 +76,7 @@ else()
   else()
     file(SHA256 "${llama_library}" hash)
   endif()
-  file(WRITE "${CMAKE_BINARY_DIR}/engine.txt" "${ENGINE_ROUTE}\n${ENGINE_PREFIX}\n${hash}\n")
+  file(WRITE "${CMAKE_BINARY_DIR}/engine.txt" "${ENGINE_ROUTE}\n${ENGINE_PREFIX}\n${hash}\n${ENGINE_UNASKED}\n")
 endif()
 set_target_properties(llamapy PROPERTIES INSTALL_RPATH "${rpath}")
 

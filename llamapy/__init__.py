@@ -8,12 +8,11 @@ __path__ = _checkout.with_built_files(__path__)
 
 from ._api.adapter import Adapter
 from ._api.context import Context, ContextOptions
-from ._api.devices import connect, devices, serve
+from ._api.devices import connect, serve
 from ._api.embedder import Embedder, EmbedderOptions
 from ._api.model import Model, ModelOptions, estimate
 from ._api.model_tools import convert, quantize
-from ._api.placement import Placement
-from ._api.requests import GenerateOptions
+from ._api.requests import GenerateOptions, Request
 from ._api.sequence import Sequence
 from ._api.streams import AsyncStream, Stream
 from ._api.vocab import Vocab
@@ -24,13 +23,19 @@ from ._errors import (
     Error,
     GrammarError,
     LoadError,
+    QueueFullError,
     StateError,
     TemplateError,
 )
-from ._loop.results import Chunk, Completion, Logprob, Score, Timings, Usage
+from ._loading.devices import devices
+from ._loading.placement import Placement
+from ._loop.results import Chunk, Completion, FinishReason, Logprob, Score, Timings, Usage
+from ._prompt.prepare import Prompt
+from ._prompt.template import Message
+from ._prompt.tools import Tool
+from ._reply.calls import ToolCall
 from ._safe.context import Memory
 from ._safe.devices import Device, Engine, engine
-from ._text.tools import ToolCall
 
 __version__ = "0.1.0"
 
@@ -49,20 +54,26 @@ __all__ = [
     "EmbedderOptions",
     "Engine",
     "Error",
+    "FinishReason",
     "GenerateOptions",
     "GrammarError",
     "LoadError",
     "Logprob",
     "Memory",
+    "Message",
     "Model",
     "ModelOptions",
     "Placement",
+    "Prompt",
+    "QueueFullError",
+    "Request",
     "Score",
     "Sequence",
     "StateError",
     "Stream",
     "TemplateError",
     "Timings",
+    "Tool",
     "ToolCall",
     "Usage",
     "Vocab",

@@ -1,5 +1,9 @@
 """The exceptions that llamapy raises, besides `ValueError`, `TypeError` and `OSError`."""
 
+from __future__ import annotations
+
+from typing import Any
+
 
 class Error(Exception):
     """The base of llamapy's exceptions. Raised itself when the engine fails for another reason."""
@@ -18,7 +22,11 @@ class DeviceError(Error):
 
 
 class ContextFullError(Error):
-    """The input can never fit the context, or the context's queue is at its limit."""
+    """The input can never fit the context."""
+
+
+class QueueFullError(ContextFullError):
+    """Too many requests are waiting. The same request may be taken later."""
 
 
 class TemplateError(Error):
@@ -26,7 +34,12 @@ class TemplateError(Error):
 
 
 class GrammarError(Error):
-    """A schema, regular expression or grammar cannot be enforced."""
+    """A schema, regular expression or grammar cannot be enforced.
+
+    If a reply was made and then refused, by a validator for one, `completion` is that `Completion`.
+    """
+
+    completion: Any = None
 
 
 class StateError(Error):

@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -60,16 +60,19 @@ class Library:
         folder = next((folder for folder in folders if (folder / _SHIM).exists()), None)
         if folder is None:
             raise LoadError("llamapy has not been built: run `pip install .` in its folder")
-        self.route, prefix, digest = (folder / "engine.txt").read_text("utf-8").splitlines()
+        built = (folder / "engine.txt").read_text("utf-8").splitlines()
+        self.route, prefix, digest, unasked, *toolkits = built
         self.prefix = folder / prefix
         try:
             if sys.platform == "win32":
-                os.add_dll_directory(str(self.prefix / "bin"))
+                for each in dll_folders(self.prefix, toolkits, os.environ):
+                    os.add_dll_directory(str(each))
             # These entry points return at once, so they keep the interpreter's lock.
             self._shim = ctypes.PyDLL(str(folder / _SHIM))
         except OSError as error:
             raise LoadError(f"cannot load the engine in {self.prefix}: {error}. Reinstall llamapy.") from None
-        for name in ("engine_path", "layout", "take_failure", "take_log"):
+        self.is_unasked_fallback = bool(unasked)
+        for name in ("engine_path", "ggml_paths", "layout", "take_failure", "take_log"):
             getattr(self._shim, f"llamapy_{name}").restype = ctypes.c_char_p
         self._shim.llamapy_guarded.restype = ctypes.c_void_p
         self._shim.llamapy_pending.restype = ctypes.c_bool
@@ -77,6 +80,7 @@ class Library:
 
         self.path = Path(os.fsdecode(self._shim.llamapy_engine_path())).resolve()
         self._check_engine(digest)
+        self._check_ggml()
         check_layout(self._shim.llamapy_layout().decode(), vars(sys.modules["llamapy.native"]))
         self._shim.llamapy_install_handlers()
 
@@ -92,6 +96,18 @@ class Library:
                 f"{self.prefix} has changed, reinstall llamapy. If another package has loaded its own, "
                 "use the two in separate processes."
             )
+
+    def _check_ggml(self) -> None:
+        """The loader takes any library of the right name, such as one that another package has loaded."""
+        for name in os.fsdecode(self._shim.llamapy_ggml_paths()).splitlines():
+            path = Path(name)
+            if not path.is_relative_to(self.prefix) and not path.resolve().is_relative_to(
+                self.prefix.resolve()
+            ):
+                raise LoadError(
+                    f"{path} was loaded in place of the one in {self.prefix}. Take its folder out of the "
+                    "library path or, if another package has loaded it, use the two in separate processes."
+                )
 
     def bind(self, name: str, result: Any, arguments: tuple[Any, ...]) -> Any:
         address = self._shim.llamapy_guarded(name.encode())
@@ -120,8 +136,16 @@ class Library:
         for line in lines:
             _logger.log(line.level, "%s", line.text)
 
-    def calls_in_flight(self) -> int:
-        return int(self._shim.llamapy_calls_in_flight())
+    def wait_for_calls(self, seconds: float) -> None:
+        """Until no thread is inside the engine. It frees the interpreter's lock, which callbacks need."""
+        ctypes.CFUNCTYPE(None, ctypes.c_double)(("llamapy_wait_for_calls", self._shim))(seconds)
+
+
+def dll_folders(prefix: Path, toolkits: Iterable[str], environment: Mapping[str, str]) -> list[Path]:
+    """Python does not search PATH for a DLL's dependencies, so the GPU toolkits' folders must be named."""
+    roots = [Path(environment[name]) for name in ("CUDA_PATH", "HIP_PATH") if environment.get(name)]
+    folders = [prefix / "bin", *map(Path, filter(None, toolkits)), *(root / "bin" for root in roots)]
+    return [each for folder in folders for each in (folder, folder / "x64") if each.is_dir()]  # as in CUDA 13
 
 
 def check_layout(report: str, mirror: dict[str, Any]) -> None:

@@ -15,10 +15,30 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 
 _T = TypeVar("_T", bound=Mapping[str, Any])
+_C = TypeVar("_C", bound=type)
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 INT32_MAX = 2**31 - 1
 
+_CALLS: dict[type, str] = {}  # each public set of options, and the call that takes it
+# What llama-cpp-python and OpenAI call some options.
+_OTHER_NAMES = {
+    "mirostat_mode": "mirostat",
+    "use_mmap": "mmap",
+    "use_mlock": "mlock",
+    "temp": "temperature",
+    "n_predict": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "repetition_penalty": "repeat_penalty",
+    "last_n_tokens_size": "repeat_last_n",
+    "top_logprobs": "logprobs",
+    "response_format": "schema",
+    "chat_format": "chat_template",
+    "pooling_type": "pooling",
+    "n_threads_batch": "n_threads",
+    "lora_path": "adapters",
+}
 _NOUNS = {bool: "True or False", int: "an integer", float: "a number", str: "a string", type(None): "None"}
 
 
@@ -52,6 +72,8 @@ class Option:
                 return text(name, value)
             if self.choices:
                 raise ValueError(f"{name} must be {self._expected()}, not {value!r}")
+        elif type in self.kinds and typing.get_origin(value):  # such as list[int]
+            return value
         else:
             classes = (typing.get_origin(kind) or kind for kind in self.kinds)
             if any(isinstance(kind, type) and isinstance(value, kind) for kind in classes):
@@ -105,14 +127,38 @@ def declared(options: type) -> dict[str, Option]:
     return found
 
 
+def options_of(call: str) -> Callable[[_C], _C]:
+    """Say which call takes a set of options, so that one given to another call can be pointed there."""
+
+    def decorate(options: _C) -> _C:
+        _CALLS[options] = call
+        return options
+
+    return decorate
+
+
+def check_names(options: type, names: Iterable[str]) -> None:
+    known = declared(options)
+    for name in names:
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}{_hint(name, known)}")
+
+
+def _hint(name: str, known: Mapping[str, Option]) -> str:
+    ours = _OTHER_NAMES.get(name, name)
+    calls = [call for options, call in _CALLS.items() if ours in declared(options)]
+    if calls and ours not in known:
+        return f" here; {ours} belongs to {' and '.join(calls)}"
+    guesses = difflib.get_close_matches(ours, known, n=1)
+    return f"; did you mean {guesses[0]!r}?" if guesses else ""
+
+
 def resolve(options: type[_T], given: Mapping[str, Any]) -> _T:
     """Check `given` and fill in the defaults. Raises `TypeError` and `ValueError`."""
+    check_names(options, given)
     known = declared(options)
     resolved = {name: option.default for name, option in known.items()}
     for name, value in given.items():
-        if name not in known:
-            guesses = difflib.get_close_matches(name, known, n=1)
-            raise TypeError(f"unknown option {name!r}" + "".join(f"; did you mean {g!r}?" for g in guesses))
         resolved[name] = known[name].check(name, value)
     return cast("_T", resolved)
 

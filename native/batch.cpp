@@ -9,7 +9,7 @@ using namespace llamapy;
 struct llamapy_batch {
     llama_context * context;
     compat::Batch entries;
-    std::atomic<bool> cancel{false}, hurry{false};
+    std::atomic<bool> cancel{false}, end_burst{false};
     bool abortable = true;
 
     explicit llamapy_batch(llama_context * context) : context(context), entries(context) {}
@@ -17,18 +17,18 @@ struct llamapy_batch {
 
 namespace {
 
-using Runs = std::vector<llamapy_run>;
+using Segments = std::vector<llamapy_segment>;
 
-int32_t step(llamapy_batch & batch, const Runs & runs, const llama_token * tokens, const float * embeddings,
+int32_t step(llamapy_batch & batch, const Segments & segments, const llama_token * tokens, const float * embeddings,
              llama_token * sampled) {
     const size_t width = llama_model_n_embd_inp(llama_get_model(batch.context));
     size_t index = 0;
     batch.entries.clear();
-    for (const llamapy_run & run : runs) {
-        for (int32_t i = 0; i < run.n_tokens; ++i, ++index) {
-            const bool output = i >= run.n_tokens - run.n_outputs;
+    for (const llamapy_segment & segment : segments) {
+        for (int32_t i = 0; i < segment.n_tokens; ++i, ++index) {
+            const bool output = i >= segment.n_tokens - segment.n_outputs;
             const float * embedding = embeddings ? embeddings + index * width : nullptr;
-            batch.entries.add(run.seq, run.pos + i, output, tokens[index], embedding, width);
+            batch.entries.add(segment.seq, segment.pos + i, output, tokens[index], embedding, width);
         }
     }
 
@@ -43,23 +43,23 @@ int32_t step(llamapy_batch & batch, const Runs & runs, const llama_token * token
     }
 
     int32_t last = -1;
-    for (const llamapy_run & run : runs) {
-        last += run.n_tokens;
-        const float * logits = run.sampler ? llama_get_logits_ith(batch.context, last) : nullptr;
-        *sampled++ = logits ? llamapy_sample(run.sampler, logits, run.mask) : LLAMA_TOKEN_NULL;
+    for (const llamapy_segment & segment : segments) {
+        last += segment.n_tokens;
+        const float * logits = segment.sampler ? llama_get_logits_ith(batch.context, last) : nullptr;
+        *sampled++ = logits ? llamapy_sample(segment.sampler, logits, segment.mask) : LLAMA_TOKEN_NULL;
     }
     return 0;
 }
 
-// Moves each run on to the token that it has sampled, or returns false if one cannot go on.
-bool follow(Runs & runs, const llama_vocab * vocab, const llama_token * sampled) {
-    for (llamapy_run & run : runs) {
+// Moves each segment on to the token that it has sampled, or returns false if one cannot go on.
+bool follow(Segments & segments, const llama_vocab * vocab, const llama_token * sampled) {
+    for (llamapy_segment & segment : segments) {
         const llama_token token = *sampled++;
-        if (run.mask || token == LLAMA_TOKEN_NULL || llama_vocab_is_eog(vocab, token)) {
+        if (segment.mask || token == LLAMA_TOKEN_NULL || llama_vocab_is_eog(vocab, token)) {
             return false;
         }
-        run.pos += std::exchange(run.n_tokens, 1);
-        run.n_outputs = 1;
+        segment.pos += std::exchange(segment.n_tokens, 1);
+        segment.n_outputs = 1;
     }
     return true;
 }
@@ -85,30 +85,31 @@ void llamapy_batch_cancel(llamapy_batch * batch, bool cancel) {
     batch->cancel = cancel;
 }
 
-void llamapy_batch_hurry(llamapy_batch * batch) {
-    batch->hurry = true;
+void llamapy_batch_end_burst(llamapy_batch * batch) {
+    batch->end_burst = true;
 }
 
-int32_t llamapy_batch_run(llamapy_batch * batch, const llamapy_run * first, int32_t n_runs, const llama_token * tokens,
-                          const float * embeddings, llama_token * sampled, int32_t * n_steps, double seconds) {
+int32_t llamapy_batch_run(llamapy_batch * batch, const llamapy_segment * first, int32_t n_segments,
+                          const llama_token * tokens, const float * embeddings, llama_token * sampled,
+                          int32_t * n_steps, double seconds) {
     using Clock = std::chrono::steady_clock;
     const Clock::time_point start = Clock::now();
     const llama_vocab * vocab = llama_model_get_vocab(llama_get_model(batch->context));
     const int32_t most = std::exchange(*n_steps, 0);
-    Runs runs(first, first + n_runs);
+    Segments segments(first, first + n_segments);
     while (true) {
         // The samplers have taken the earlier steps' tokens, so a later step must not be undone.
         const Scoped<bool> abortable(batch->abortable, *n_steps == 0);
-        if (const int32_t status = step(*batch, runs, tokens, embeddings, sampled)) {
+        if (const int32_t status = step(*batch, segments, tokens, embeddings, sampled)) {
             return status;
         }
         const int32_t done = ++*n_steps;
         const double spent = std::chrono::duration<double>(Clock::now() - start).count();
-        const bool wanted = batch->hurry.exchange(false) || batch->cancel;
-        if (wanted || done >= most || spent + spent / done > seconds || !follow(runs, vocab, sampled)) {
+        const bool wanted = batch->end_burst.exchange(false) || batch->cancel;
+        if (wanted || done >= most || spent + spent / done > seconds || !follow(segments, vocab, sampled)) {
             return 0;
         }
-        tokens = std::exchange(sampled, sampled + n_runs);
+        tokens = std::exchange(sampled, sampled + n_segments);
         embeddings = nullptr;
     }
 }

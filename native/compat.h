@@ -13,6 +13,7 @@
 #include <vector>
 
 // Exported by every supported engine, but declared only in a header that it does not install.
+// The link fails without it, and a test holds each field to the engine's log.
 struct llama_memory_breakdown_data {
     size_t model, context, compute;
 };

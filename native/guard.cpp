@@ -2,8 +2,11 @@
 #include "internal.h"
 
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdio>
 #include <cstring>
+#include <mutex>
 #include <stdexcept>
 
 namespace llamapy {
@@ -14,14 +17,25 @@ thread_local bool asserts_throw = false;
 namespace {
 
 std::atomic<int> calls_in_flight{0};
+std::atomic<bool> awaited{false};
+// Never freed: a daemon thread's call may end after C's destructors have run.
+std::mutex & idle_mutex = *new std::mutex;
+std::condition_variable & idle = *new std::condition_variable;
 thread_local bool failed = false;
 thread_local char failure[1024];  // fixed, so that reporting std::bad_alloc allocates nothing
+
+void leave() {
+    if (--calls_in_flight == 0 && awaited) {
+        const std::lock_guard lock(idle_mutex);
+        idle.notify_all();
+    }
+}
 
 struct Call {
     Scoped<bool> inside{in_call, true};
     Scoped<bool> throwing{asserts_throw, true};
     Call() { ++calls_in_flight; }
-    ~Call() { --calls_in_flight; }
+    ~Call() { leave(); }
 };
 
 void fail(const char * reason) {
@@ -65,7 +79,7 @@ template <int Id, typename Result, typename... Args> struct Guard<Id, Result (*)
 
 void never_wait_for_this_call(const std::function<void()> & call) {
     struct Uncounted {
-        Uncounted() { --calls_in_flight; }
+        Uncounted() { leave(); }
         ~Uncounted() { ++calls_in_flight; }
     } scope;
     call();
@@ -100,6 +114,8 @@ LLAMAPY_EXPORT const char * llamapy_take_failure() {
     return std::exchange(failed, false) ? failure : nullptr;
 }
 
-LLAMAPY_EXPORT int llamapy_calls_in_flight() {
-    return calls_in_flight;
+LLAMAPY_EXPORT void llamapy_wait_for_calls(double seconds) {
+    std::unique_lock lock(idle_mutex);
+    awaited = true;
+    idle.wait_for(lock, std::chrono::duration<double>(seconds), [] { return calls_in_flight == 0; });
 }

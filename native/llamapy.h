@@ -88,7 +88,7 @@ llama_token llamapy_sample(struct llamapy_sampler * sampler, const float * logit
 // ---- Batches
 
 // Consecutive tokens of one sequence.
-struct llamapy_run {
+struct llamapy_segment {
     llama_seq_id seq;
     llama_pos pos;
     int32_t n_tokens;
@@ -107,13 +107,13 @@ void llamapy_batch_free(struct llamapy_batch * batch);
 void llamapy_batch_cancel(struct llamapy_batch * batch, bool cancel);
 
 // Ends the burst under way, or else the next, after its current step. Any thread may call this.
-void llamapy_batch_hurry(struct llamapy_batch * batch);
+void llamapy_batch_end_burst(struct llamapy_batch * batch);
 
-// Evaluates `tokens`, or rows of `embeddings` if that is set, and writes a token for each run to `sampled`.
+// Evaluates `tokens`, or rows of `embeddings` if that is set, and writes a token for each segment to `sampled`.
 // Then goes on in a burst, feeding those tokens back, for up to `n_steps` steps in all. The burst ends early
-// once a run cannot go on, or when another step would make it last longer than `seconds`.
+// once a segment cannot go on, or when another step would make it last longer than `seconds`.
 // Sets `n_steps` to the number done, and returns llama_decode's status.
-int32_t llamapy_batch_run(struct llamapy_batch * batch, const struct llamapy_run * runs, int32_t n_runs,
+int32_t llamapy_batch_run(struct llamapy_batch * batch, const struct llamapy_segment * segments, int32_t n_segments,
                           const llama_token * tokens, const float * embeddings, llama_token * sampled,
                           int32_t * n_steps, double seconds);
 

@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <stdexcept>
+#include <vector>
 
 #ifdef _WIN32
 #define NOMINMAX
@@ -31,12 +32,22 @@ struct Job {
 
 #ifdef _WIN32
 
-std::string engine_path() {
+std::string path_of(HMODULE library) {
     wchar_t wide[32768];
-    const int length = GetModuleFileNameW(GetModuleHandleW(L"llama.dll"), wide, 32768);
+    const int length = GetModuleFileNameW(library, wide, 32768);
     std::string path(3 * length, '\0');
     path.resize(WideCharToMultiByte(CP_UTF8, 0, wide, length, path.data(), 3 * length, nullptr, nullptr));
     return path;
+}
+
+std::string library_of(void * address) {
+    HMODULE library = nullptr;
+    const DWORD flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT;
+    return GetModuleHandleExW(flags, static_cast<LPCWSTR>(address), &library) ? path_of(library) : "";
+}
+
+std::string engine_path() {
+    return path_of(GetModuleHandleW(L"llama.dll"));
 }
 
 void * find_symbol(const char * name) {
@@ -63,9 +74,13 @@ bool run_thread(size_t stack_size, Job * job) {
 
 #else
 
-std::string engine_path() {
+std::string library_of(void * address) {
     Dl_info info{};
-    return dladdr(reinterpret_cast<void *>(&llama_backend_init), &info) ? info.dli_fname : "";
+    return dladdr(address, &info) ? info.dli_fname : "";
+}
+
+std::string engine_path() {
+    return library_of(reinterpret_cast<void *>(&llama_backend_init));
 }
 
 void * find_symbol(const char * name) {
@@ -110,4 +125,22 @@ void llamapy::run_on_stack(size_t size, const std::function<void()> & work) {
 LLAMAPY_EXPORT const char * llamapy_engine_path() {
     static const std::string path = engine_path();
     return path.c_str();
+}
+
+// The ggml libraries that came with it, one on each line. It runs none of their code.
+LLAMAPY_EXPORT const char * llamapy_ggml_paths() {
+    static const std::string paths = [] {
+        std::vector<std::string> names = {"ggml_init", "ggml_backend_reg_count"};
+        for (const char * backend : {"cpu", "blas", "cuda", "metal", "vk", "sycl", "opencl", "rpc"}) {
+            names.push_back(std::string("ggml_backend_") + backend + "_reg");
+        }
+        std::string lines;
+        for (const std::string & name : names) {
+            if (void * address = find_symbol(name.c_str())) {
+                lines += library_of(address) + "\n";
+            }
+        }
+        return lines;
+    }();
+    return paths.c_str();
 }

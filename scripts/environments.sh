@@ -5,6 +5,10 @@ ENVS=${LLAMAPY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/llamapy}/environments
 PYTHON=${PYTHON:-python3}
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
+has_conda_client() {
+    command -v micromamba mamba conda >/dev/null
+}
+
 # environment NAME KEY PIP_ARGUMENTS...: installs into $ENVS/NAME, unless that was done under the same KEY.
 environment() {
     local folder=$ENVS/$1 key=$2

@@ -227,12 +227,12 @@ def write(
 
 
 def write_adapter(
-    path: Path, seed: int, width: int = 64, layers: int = 2, architecture: str = "llama"
+    path: Path, seed: int, width: int = 64, layers: int = 2, architecture: str = "llama", alpha: float = 4
 ) -> Path:
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4)
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
     halves: dict[str, tuple[int, ...]] = {"lora_a": (4, width), "lora_b": (width, 4)}
     shapes = {f"blk.{n}.attn_v.weight.{half}": shape for n in range(layers) for half, shape in halves.items()}
     _save(writer, _random(shapes, seed))

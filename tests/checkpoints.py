@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from llamapy._convert.tokenizer import _LLAMA3_PATTERN
+from llamapy._loading.convert.tokenizer import _LLAMA3_PATTERN
 
 CORPUS = ["the cat sat on the mat, and it's 2024 then.\n\n  Then 12345 cats sat   there!"] * 5
 WIDTH, HEADS, KV_HEADS, HEAD, VOCAB = 64, 4, 2, 16, 384

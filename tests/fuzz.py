@@ -6,9 +6,9 @@ import struct
 from itertools import pairwise
 
 import llamapy
-from llamapy._api import state_file
-from llamapy._text.reply import ReplyParser, Syntax
-from llamapy._text.tools import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, as_message
+from llamapy import _state_file as state_file
+from llamapy._reply.calls import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, as_message
+from llamapy._reply.parser import ReplyParser, Syntax
 
 FORMATS = [HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED]
 # A fuzzer would take long to spell these, so each byte stands for one.

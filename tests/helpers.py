@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from importlib.metadata import distribution
 from pathlib import Path
@@ -23,6 +24,8 @@ TEMPLATES = {
 WRAPPER = shlex.split(os.environ.get("LLAMAPY_TEST_WRAPPER", ""))  # such as valgrind, for `script`
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
+EXACT = {"type_k": "f32", "type_v": "f32", "flash_attn": False}  # so that batching cannot tip a choice
+ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2"]  # dense, sliding-window, recurrent and hybrid
 
 
 def user(text):
@@ -94,6 +97,60 @@ class Meter:
     def take(self):
         total, self.batches = sum(self.batches), []
         return total
+
+
+class Steps:
+    """Records the steps that a context takes. Unlike hooks, it leaves bursts on, as users have them.
+
+    `hold` stops the context in a step until `release`, so that the requests in between arrive together.
+    """
+
+    def __init__(self, context):
+        self.context = context
+        self.batches = []  # the tokens in each call to the engine, within bursts too
+        self.longest_burst = 0
+        self.entered, self._released = threading.Event(), threading.Event()
+        self._released.set()
+        self._execute = context._loop._runner.execute
+        context._loop._runner.execute = self._record
+
+    def _record(self, step, n_threads):
+        self.entered.set()
+        self._released.wait()
+        outcome = self._execute(step, n_threads)
+        entries = [entry for entry in step.entries if entry.tokens and entry.request in outcome.results]
+        if entries and not outcome.interrupted:
+            fed_back = max(len(outcome.results[e.request].cached) - len(e.tokens) for e in entries)
+            self.batches += [sum(len(entry.tokens) for entry in entries), *[len(entries)] * fed_back]
+            self.longest_burst = max(self.longest_burst, 1 + fed_back)
+        return outcome
+
+    def hold(self):
+        self._released.clear()
+        self.entered.clear()
+        self._blocker = self.context.stream([1], max_tokens=1, cache_prompt=False)
+        self.entered.wait()
+        return self
+
+    def release(self):
+        self._released.set()
+
+    def take(self):
+        """The tokens evaluated since the last call."""
+        self.context._loop.join()
+        total, self.batches = sum(self.batches), []
+        return total
+
+
+def cached_tokens(context, seq=0):
+    context._loop.join()
+    ledger = context._loop._scheduler.ledger
+    return ledger._tree.tokens(ledger.slots[seq].leaf)
+
+
+def finish(stream):
+    list(stream)
+    return stream.completion
 
 
 class Worker:

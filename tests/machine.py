@@ -1,7 +1,7 @@
 """Drives the whole public API at random, on tiny models: python tests/machine.py STEPS [THREADS]
 
 It fails on a signal, a hang, an undocumented exception, a leak, or logits that differ from a fresh context's.
-With THREADS, that many calls overlap, and logits are not compared.
+With THREADS, that many calls overlap, threads switch every microsecond, and logits are not compared.
 """
 
 import asyncio
@@ -197,6 +197,33 @@ class Machine(RuleBasedStateMachine):
 
         self.act("generate_many", "context", pick, some)
 
+    @rule(pick=picks, rows=st.lists(st.tuples(prompts, generating), max_size=4))
+    def generate_rows(self, pick, rows):
+        def every(context):
+            requests = [llamapy.Request(prompt, **given) for prompt, given in rows]
+            results = list(context.generate_many(requests, return_exceptions=True))
+            assert len(results) == len(rows)
+            assert all(isinstance(result, (llamapy.Completion, *DOCUMENTED)) for result in results)
+
+        self.act("generate_rows", "context", pick, every)
+
+    @rule(pick=picks, prompt=prompts, choices=mostly(st.lists(texts, max_size=4)))
+    def score_choices(self, pick, prompt, choices):
+        self.act("score_choices", "context", pick, lambda context: context.score_choices(prompt, choices))
+
+    @rule(pick=picks, name=st.sampled_from(["usage", "timings", "completion"]))
+    def ask_stream(self, pick, name):
+        self.act("ask_stream", "stream", pick, lambda stream: getattr(stream, name))
+
+    @rule(pick=picks, given=st.lists(texts, max_size=3), patience=st.sampled_from([None, 0, 0.001]))
+    def aembed(self, pick, given, patience):
+        async def several(embedder):
+            calls = [asyncio.wait_for(embedder.aembed(text, truncate=True), patience) for text in given]
+            for result in await asyncio.gather(*calls, return_exceptions=True):
+                assert isinstance(result, (np.ndarray, asyncio.TimeoutError, llamapy.ClosedError))
+
+        self.act("aembed", "embedder", pick, lambda embedder: asyncio.run(several(embedder)))
+
     @rule(pick=picks, prompt=prompts, given=generating, patience=st.sampled_from([None, 0, 0.002]))
     def in_asyncio(self, pick, prompt, given, patience):
         async def both(context):
@@ -243,14 +270,14 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks)
     def logits(self, pick):
         def compare(sequence):
-            logits, home = sequence.logits, sequence._home
-            if not self.threads and not home.driver.context.adapted:
+            logits, context = sequence.logits, sequence._context
+            if not self.threads and not context._loop.adapters:
                 for architecture in ARCHITECTURES[:-1]:
                     if architecture not in self.judges:
                         judge = llamapy.Model(self.folder / architecture)
-                        self.judges[architecture] = judge, judge.context(n_ctx=16)._home
+                        self.judges[architecture] = judge, judge.context(n_ctx=16)._state_key
                     judge, usual = self.judges[architecture]
-                    if (home.fingerprint, home.setting) == (usual.fingerprint, usual.setting):
+                    if vars(context._state_key) == vars(usual):
                         assert_close(logits, fresh_logits(judge, sequence.tokens), 0.05)
 
         self.act("logits", "sequence", pick, compare)
@@ -284,6 +311,8 @@ def main(steps, threads=0):
 
     faulthandler.enable()
     gc.freeze()
+    if threads:
+        sys.setswitchinterval(1e-6)
     compute._LINGER = 0.002  # so that threads end and start all the time
     sys.unraisablehook = lambda failure: Machine.counts.update([f"UNRAISABLE {failure.exc_value!r}"])
     quick = settings(

@@ -1,10 +1,11 @@
 """The manual's samples run, its links lead somewhere, and it covers the public names."""
 
 import re
+import sys
 
 import options_page
 import pytest
-from helpers import ROOT, script
+from helpers import ROOT, run, script
 
 import llamapy
 
@@ -12,6 +13,15 @@ PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(
 SAMPLES = {
     page.name: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text)) for page, text in PAGES.items()
 }
+TYPED = """
+import llamapy
+from typing_extensions import assert_type
+
+def check(context: llamapy.Context, prompt: llamapy.Prompt) -> None:
+    assert_type(context.generate(prompt, schema=list[int]).parsed, list[int] | None)
+    assert_type(context.stream(prompt, schema=bool).completion.parsed, bool | None)
+    assert_type(context.generate(prompt).finish_reason, llamapy.FinishReason)
+"""
 
 
 @pytest.mark.parametrize("name", [name for name, code in SAMPLES.items() if code])
@@ -21,6 +31,15 @@ def test_a_pages_samples_run_in_order(request, name, smol_q8, tmp_path):
     for address in sorted(set(re.findall(r"127\.0\.0\.1:\d+", code))):
         code = code.replace(address, request.getfixturevalue("start_worker")().address)
     assert script(code, cwd=tmp_path, env={"TQDM_DISABLE": "1"}).stdout
+
+
+@pytest.mark.one_engine
+def test_the_samples_type_check(tmp_path):
+    for name, code in SAMPLES.items():
+        (tmp_path / f"{re.sub(r'[^A-Za-z]', '_', name)}.py").write_text(code, "utf-8")
+    (tmp_path / "parsed.py").write_text(TYPED)
+    options = ["--check-untyped-defs", "--config-file=", f"--cache-dir={ROOT / '.mypy_cache/samples'}"]
+    run(sys.executable, "-m", "mypy", *options, *tmp_path.glob("*.py"), cwd=ROOT)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,24 +2,25 @@
 
 import ast
 from importlib.util import resolve_name
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
 
 import llamapy
 
-BASE = {"_errors", "_options", "_files", "_atomic", "_plain", "_host", "_checkout"}
+BASE = {"_errors", "_options", "_files", "_atomic", "_plain", "_tokens", "_state_file", "_host", "_checkout"}
 MAY_IMPORT = {
-    **dict.fromkeys(BASE, frozenset({"_errors", "_files", "_options"})),
+    **dict.fromkeys(BASE, BASE),
     "_library": {"_errors"},
     "native": {"_library"},
     "_safe": {*BASE, "native", "_library"},
+    "_loading": {*BASE, "_safe"},
     "_reply": BASE,
-    "_text": {*BASE, "_reply"},
-    "_convert": {*BASE, "_safe"},
-    "_loop": {*BASE, "_safe", "_text"},
-    "_api": {*BASE, "_safe", "_text", "_convert", "_loop"},
-    "__init__": {*BASE, "_safe", "_text", "_loop", "_api"},
+    "_prompt": {*BASE, "_safe", "_reply"},
+    "_loop": {*BASE, "_safe", "_reply"},
+    "_api": {*BASE, "_safe", "_loading", "_reply", "_prompt", "_loop"},
+    "__init__": {*BASE, "_safe", "_loading", "_reply", "_prompt", "_loop", "_api"},
     "_cli": {"public", "_options"},  # the second only to read what the public options declare
     "__main__": {"_cli"},
 }
@@ -42,6 +43,11 @@ def imported_layers(file):
 def test_imports_follow_the_layers(file):
     layer = file.parts[1].removesuffix(".py")
     assert set(imported_layers(file)) <= {layer, *MAY_IMPORT[layer]}
+
+
+@pytest.mark.parametrize("name", ["scheduler", "ledger", "prefix_tree", "step"])
+def test_scheduling_needs_no_engine(name):
+    assert set(imported_layers(Path(f"llamapy/_loop/{name}.py"))) <= {"_loop", "_tokens"}
 
 
 def test_the_check_sees_relative_imports():

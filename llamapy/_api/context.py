@@ -3,30 +3,36 @@
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any, Literal, TypeVar, overload
 
 from typing_extensions import Unpack
 
 from .._files import StrPath
-from .._loop.driver import Driver
-from .._loop.generation import Generation
-from .._loop.jobs import Change, Evaluation, Scoring
+from .._loading.fitting import open_context
+from .._loop.generation import GenerationLoop
+from .._loop.outputs import EvaluationOutput, GenerationOutput, RequestOutput
+from .._loop.requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, Pin
 from .._loop.results import Completion, Score
-from .._options import Option, resolve, takes
-from .._safe.context import STATE_VERSION, Memory
-from .._safe.context_params import ROPE_OPTIONS, CacheOptions, for_generation
-from .._safe.devices import engine
+from .._options import INT32_MAX, Option, options_of, resolve, takes
+from .._prompt.chat import Chat
+from .._prompt.encoder import Encoder
+from .._prompt.prepare import Prompt, Room, Tokens, prepare, read, read_choice
+from .._safe.context import Memory
+from .._safe.context_params import CacheOptions, for_generation
 from .._safe.hooks import Hook, Hooks
 from .._safe.model import ModelHandle
-from . import sequence, streams
+from .._safe.sampler import check_sampling
+from .._safe.state_key import StateKey
+from . import many, scoring, sequence
 from .adapter import Adapter, Adapters, handles_of, scales_of
 from .closing import Closing
-from .fitting import open_context
-from .prompts import Chat, Prompt, Prompts
-from .requests import GenerateOptions, check_fits, make_request
+from .requests import GenerateOptions, OtherOptions, Request
 from .streams import AsyncStream, Stream
 
+_T = TypeVar("_T")
 
+
+@options_of("model.context")
 class ContextOptions(CacheOptions, total=False):
     """The keyword arguments of `Model.context`."""
 
@@ -52,24 +58,23 @@ class Context(Closing):
     Every method raises `ClosedError` once the context is closed, even in mid-call.
     """
 
-    def __init__(self, model: ModelHandle, prompts: Prompts, options: ContextOptions) -> None:
+    def __init__(self, model: ModelHandle, encoder: Encoder, options: ContextOptions) -> None:
         scales = scales_of(options["adapters"], model.identity)
         params = for_generation(model, options)
         hooks = Hooks(options["hooks"]) if options["hooks"] else None
         if hooks:
             hooks.install(params)
         handle = open_context(model, params)
-        self._driver = Driver(handle, options["n_threads"], hooks)
-        self._prompts, self._weights, self._shift = prompts, model.identity, options["context_shift"]
+        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks)
+        self._encoder = encoder
+        self._weights = model.identity
+        self._shifts = options["context_shift"]
+        self._state_key = StateKey(model, options, handle.flash_attn)
         self._adapters: dict[Adapter, float] = {}
-        self._changing = threading.RLock()
-        setting = _setting(model, options, handle.flash_attn)
-        self._home = sequence.Home(self._driver, prompts, bytes.fromhex(model.fingerprint), setting)
+        self._changing_adapters = threading.RLock()
         try:
             if hooks:
-                trial = Evaluation([0])
-                trial.keeps_cache = False
-                self._driver.complete(trial)
+                self._loop.complete(EvaluationOutput(EvaluateRequest(tokens=[0], cache_prompt=False)))
                 hooks.check_patterns()
                 hooks.enabled = True
             if scales:
@@ -83,34 +88,34 @@ class Context(Closing):
 
     @property
     def n_ctx(self) -> int:
-        return self._driver.context.n_ctx
+        return self._loop.context.n_ctx
 
     @property
     def n_seq_max(self) -> int:
-        return self._driver.context.n_seq_max
+        return self._loop.context.n_seq_max
 
     @property
     def n_batch(self) -> int:
-        return self._driver.context.n_batch
+        return self._loop.context.n_batch
 
     @property
     def n_ubatch(self) -> int:
-        return self._driver.context.n_ubatch
+        return self._loop.context.n_ubatch
 
     @property
     def n_threads(self) -> int:
         """The CPU threads of the latest step."""
-        return self._driver.context.n_threads
+        return self._loop.context.n_threads
 
     @property
     def flash_attn(self) -> bool:
         """Whether flash attention is in effect."""
-        return self._driver.context.flash_attn
+        return self._loop.context.flash_attn
 
     @property
     def memory(self) -> dict[str, Memory]:
         """What the engine has allocated on each device. The weights are shared with other contexts."""
-        return self._driver.context.memory.copy()
+        return self._loop.context.memory.copy()
 
     @property
     def adapters(self) -> dict[Adapter, float]:
@@ -118,105 +123,200 @@ class Context(Closing):
 
     @property
     def closed(self) -> bool:
-        return self._driver.closed
+        return self._loop.closed
 
-    def _checked(self, options: GenerateOptions) -> GenerateOptions:
-        self._driver.check_open()
+    def _checked(self, options: Mapping[str, Any]) -> GenerateOptions:
+        self._loop.check_open()
         return resolve(GenerateOptions, options)
 
-    def _generation(self, prompt: Prompt, options: GenerateOptions, streaming: bool = False) -> Generation:
-        limit, prompts = self._driver.context.max_length, self._prompts
-        request = make_request(prompts, prompts.read(prompt), options, limit, self._shift)
-        return Generation(request, prompts.vocab, streaming)
+    def _output(
+        self,
+        prompt: Prompt,
+        options: GenerateOptions,
+        *,
+        streaming: bool = False,
+        logits: Logits | None = None,
+        pin: Pin | None = None,
+    ) -> GenerationOutput:
+        """Make a request, ready to submit. One with a `pin` continues a sequence, and so never shifts."""
+        vocab, limit = self._encoder.vocab, self._loop.context.max_length
+        shifts = self._shifts and pin is None
+        max_tokens = options["max_tokens"]
+        if max_tokens is None:  # a context that shifts never fills, so this must end a model that rambles
+            max_tokens = limit if shifts else INT32_MAX
+        has_logprobs = options["logprobs"] is not None
+        room = Room(limit, max_tokens if shifts else None)
+        prepared = prepare(self._encoder, prompt, options, room, forces=not has_logprobs)
+        reply = prepared.reply
+        if reply.grammar and options["ignore_eos"]:
+            raise ValueError("a constrained reply ends when it is complete, so it cannot take ignore_eos")
+        if not shifts:
+            max_tokens = min(max_tokens, limit - len(prepared.tokens))
+        opening = reply.grammar.opening[:max_tokens] if reply.grammar else []
+        request = GenerateRequest(
+            tokens=prepared.tokens + opening,
+            logits=None if opening else logits,
+            cache_prompt=options["cache_prompt"],
+            pin=pin,
+            max_tokens=max_tokens - len(opening),
+            sampling=check_sampling(vocab, options, limit),
+            grammar=reply.grammar,
+            logprobs=options["logprobs"],
+            n_keep=prepared.n_keep,
+            allows_bursts=not (reply.grammar or reply.syntax.stops or has_logprobs),
+        )
+        return GenerationOutput(request, len(prepared.tokens), reply, vocab, streaming)
 
+    @overload
+    def generate(
+        self, prompt: Prompt, *, schema: type[_T], **options: Unpack[OtherOptions]
+    ) -> Completion[_T | None]: ...
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion[Any]: ...
     @takes(GenerateOptions)
-    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
+    def generate(self, prompt: Prompt, **options: Any) -> Completion[Any]:
         """Continue text or token ids, or reply to messages.
 
         Raises `ContextFullError` for a prompt that can never fit, `TemplateError` and `GrammarError`.
         """
-        job = self._generation(prompt, self._checked(options))
-        self._driver.complete(job)
-        return job.completion()
+        output = self._output(prompt, self._checked(options))
+        self._loop.complete(output)
+        return output.completion()
 
+    @overload
+    def stream(
+        self, prompt: Prompt, *, schema: type[_T], **options: Unpack[OtherOptions]
+    ) -> Stream[_T | None]: ...
+    @overload
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[Any]: ...
     @takes(GenerateOptions)
-    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
+    def stream(self, prompt: Prompt, **options: Any) -> Stream[Any]:
         """`generate`, in chunks as they come. Closing or dropping the stream stops it."""
-        return Stream(self._driver, self._generation(prompt, self._checked(options), streaming=True))
+        return Stream(self._loop, self._output(prompt, self._checked(options), streaming=True))
 
+    @overload
+    async def agenerate(
+        self, prompt: Prompt, *, schema: type[_T], **options: Unpack[OtherOptions]
+    ) -> Completion[_T | None]: ...
+    @overload
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion[Any]: ...
     @takes(GenerateOptions)
-    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion[Any]:
         """`generate` for asyncio. Cancelling the task stops it."""
-        return await streams.complete(self._driver, partial(self._generation, prompt, self._checked(options)))
+        import asyncio
 
+        output = await asyncio.to_thread(self._output, prompt, self._checked(options))
+        await self._loop.acomplete(output)
+        return output.completion()
+
+    @overload
+    def astream(
+        self, prompt: Prompt, *, schema: type[_T], **options: Unpack[OtherOptions]
+    ) -> AsyncStream[_T | None]: ...
+    @overload
+    def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream[Any]: ...
     @takes(GenerateOptions)
-    def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream:
+    def astream(self, prompt: Prompt, **options: Any) -> AsyncStream[Any]:
         """`stream` for asyncio: `async for chunk in context.astream(...)`."""
-        return AsyncStream(self._driver, partial(self._generation, prompt, self._checked(options), True))
+        return AsyncStream(self._loop, partial(self._output, prompt, self._checked(options), streaming=True))
 
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        progress: bool = False,
+        return_exceptions: Literal[False] = False,
+        schema: type[_T],
+        **options: Unpack[OtherOptions],
+    ) -> Generator[Completion[_T | None], None, None]: ...
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        progress: bool = False,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Completion[Any], None, None]: ...
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        progress: bool = False,
+        return_exceptions: bool,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Completion[Any] | Exception, None, None]: ...
     @takes(GenerateOptions)
     def generate_many(
-        self, prompts: Iterable[Prompt], *, progress: bool = False, **options: Unpack[GenerateOptions]
-    ) -> Generator[Completion, None, None]:
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        progress: bool = False,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> Generator[Completion[Any] | Exception, None, None]:
         """`generate` for each prompt, batched, in input order. `prompts` is read lazily, and may be endless.
 
-        A prompt's error is raised in its turn, after the results before it. `progress` shows a bar.
+        A prompt's error names its index, and is raised in its turn, after the results before it. With
+        `return_exceptions` it is yielded instead. `progress` shows a bar.
         """
         checked = self._checked(options)
-        if isinstance(prompts, str | Mapping):
+        if isinstance(prompts, str | Mapping | Request):
             raise TypeError(f"generate_many takes an iterable of prompts, not a {type(prompts).__name__}")
-        results = streams.in_order(self._driver, (self._generation(prompt, checked) for prompt in prompts))
-        return (
-            _with_bar(results, len(prompts) if isinstance(prompts, Sized) else None) if progress else results
-        )
+
+        def output_for(item: Prompt | Request) -> GenerationOutput:
+            if isinstance(item, Request):
+                return self._output(item.prompt, resolve(GenerateOptions, {**options, **item.options}))
+            return self._output(item, checked)
+
+        results = many.completions(self._loop, iter(prompts), output_for, bool(return_exceptions))
+        total = len(prompts) if isinstance(prompts, Sized) else None
+        return many.with_bar(results, total) if progress else results
 
     def score(self, text: Prompt) -> Score:
         """The log-probability of each token after the first. Raises `ContextFullError`."""
-        self._driver.check_open()
-        read = self._prompts.read(text)
-        tokens = read.tokens() if isinstance(read, Chat) else read
-        if len(tokens) < 2:
-            raise ValueError(f"scoring needs at least 2 tokens, and the text has {len(tokens)}")
-        check_fits(len(tokens), self._driver.context.max_length, "text")
-        self._driver.complete(job := Scoring(tokens))
-        return Score(tokens, job.logprobs)
+        self._loop.check_open()
+        content = read(self._encoder, text)
+        return scoring.score(self._loop, content.transcript() if isinstance(content, Chat) else content)
+
+    def score_choices(self, prompt: Prompt, choices: Iterable[str | Tokens]) -> list[Score]:
+        """A `Score` for each continuation of `prompt`, of its own tokens only. The prompt is evaluated once.
+
+        After messages, a choice is the start of the assistant's reply. Raises `ContextFullError`.
+        """
+        self._loop.check_open()
+        if isinstance(choices, str):
+            raise TypeError("score_choices takes a list of choices, not a str")
+        content = read(self._encoder, prompt)
+        endings = [read_choice(self._encoder, choice, isinstance(content, Chat)) for choice in choices]
+        tokens = content.tokens() if isinstance(content, Chat) else content
+        return scoring.score_choices(self._loop, tokens, endings)
 
     def load(self, path: StrPath) -> sequence.Sequence:
         """Restore what `Sequence.save` wrote, recomputing it if its state does not fit this context.
 
         Raises `StateError`, `ContextFullError` and `OSError`, and then leaves the context as it was.
         """
-        return sequence.load(self._home, path)
+        self._loop.check_open()
+        return sequence.load(self, path)
 
     def sequence(self) -> sequence.Sequence:
         """A new empty sequence, to feed, fork, rewind and save."""
-        self._driver.check_open()
-        return sequence.Sequence(self._home)
+        self._loop.check_open()
+        return sequence.Sequence(self)
 
     def set_adapters(self, adapters: Adapters) -> None:
         """Use these adapters, or none. Waits for earlier requests to end, and empties the cache."""
         scales = scales_of(adapters, self._weights)
         handles = handles_of(scales)
-        with self._changing:
-            self._driver.complete(Change(lambda context: context.set_adapters(handles)))
+        name = " ".join(sorted(f"{handle.fingerprint}*{scale}" for handle, scale in handles.items()))
+        with self._changing_adapters:
+            self._loop.complete(RequestOutput(AdaptRequest(tokens=[], scales=handles, name=name)))
             self._adapters = scales
 
     def close(self) -> None:
         """Stop all requests, and free the cache."""
-        self._driver.close()
+        self._loop.close()
         self._adapters = {}
-
-
-def _setting(model: ModelHandle, options: ContextOptions, flash_attn: bool) -> str:
-    """All that a cached state depends on, besides the weights and the adapters."""
-    shape = sorted(item for item in model.metadata.items() if item[0].startswith(f"{model.architecture}."))
-    chosen = [dict(options)[name] for name in ("type_k", "type_v", *ROPE_OPTIONS)]
-    return repr([engine().version, STATE_VERSION, shape, chosen, flash_attn])
-
-
-def _with_bar(
-    results: Generator[Completion, None, None], total: int | None
-) -> Generator[Completion, None, None]:
-    from tqdm.auto import tqdm
-
-    yield from tqdm(results, total=total, unit="prompt")

@@ -1,6 +1,8 @@
 """A model: one copy of the weights, and the parent of contexts, embedders and adapters."""
 
+import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any
@@ -8,7 +10,14 @@ from typing import Annotated, Any
 from typing_extensions import Self, Unpack
 
 from .._files import StrPath, user_path
-from .._options import Option, resolve, takes
+from .._loading import fitting
+from .._loading.placement import Placement, PlacementOptions
+from .._loading.progress import ProgressOption, reporting
+from .._options import Option, options_of, resolve, takes
+from .._prompt.chat import Chat
+from .._prompt.encoder import Encoder
+from .._prompt.template import Message, template_source
+from .._prompt.tools import Tool
 from .._safe import background
 from .._safe.background import Task
 from .._safe.context import Memory
@@ -16,25 +25,23 @@ from .._safe.context_params import CacheOptions
 from .._safe.gguf_file import GgufFile
 from .._safe.model import LoadOptions, ModelHandle
 from .._safe.vocab import VocabHandle
-from .._text.template import Message
-from .._text.tools import Tool
-from . import fitting
 from .adapter import Adapter
 from .closing import Closing
 from .context import Context, ContextOptions
 from .embedder import Embedder, EmbedderOptions
-from .placement import Placement, PlacementOptions
-from .progress import ProgressOption, reporting
-from .prompts import Chat, Prompts
 from .vocab import Vocab
 
 _QUICK = 1  # seconds. A load shorter than this shows no bar.
 
 
+@options_of("Model")
 class ModelOptions(PlacementOptions, LoadOptions, total=False):
     """The keyword arguments of `Model`."""
 
-    chat_template: Annotated[str | None, Option(None, "Jinja source to use in place of the file's template.")]
+    chat_template: Annotated[
+        str | os.PathLike[str] | None,
+        Option(None, "Jinja source, or a Path to it, to use in place of the file's template."),
+    ]
 
 
 class _EstimateOptions(PlacementOptions, LoadOptions, CacheOptions, total=False):
@@ -51,6 +58,7 @@ class Model(Closing):
     @takes(ModelOptions)
     def __init__(self, path: StrPath, *, progress: ProgressOption = None, **options: Unpack[ModelOptions]):
         checked, file = resolve(ModelOptions, options), GgufFile(user_path(path))
+        template = template_source(checked["chat_template"])
 
         def load(task: Task) -> ModelHandle:
             layout = fitting.choose_layout(file, checked, checked)
@@ -59,13 +67,13 @@ class Model(Closing):
 
         with reporting(progress, "Loading", _QUICK) as report:
             self._handle = handle = background.run(load, report)
-        self._prompts = Prompts(VocabHandle(handle), handle.metadata, checked["chat_template"])
+        self._encoder = Encoder(VocabHandle(handle), handle.metadata, template)
 
         self.path: Path = file.paths[0]
         self.metadata: Mapping[str, str] = MappingProxyType(handle.metadata)
-        self.vocab = Vocab(handle, self._prompts.vocab)
+        self.vocab = Vocab(handle, self._encoder.vocab)
         self.placement = Placement(handle.layer_devices, handle.device_bytes)
-        self.chat_template = self._prompts.source
+        self.chat_template = self._encoder.source
         self.architecture, self.description = handle.architecture, handle.description
         self.n_params, self.size, self.n_vocab = handle.n_params, handle.size, len(self.vocab)
         self.n_ctx_train, self.n_swa = handle.n_ctx_train, handle.n_swa
@@ -92,10 +100,10 @@ class Model(Closing):
         Among GGUF files, `quant` picks by name. Llama and BERT safetensors are converted to `quant`, by
         default "f16", once, and cached. Raises as `Model` does.
         """
-        from . import hub  # slow to import
+        from .._loading import hub  # slow to import
 
         resolve(ModelOptions, options)  # before a long download
-        return cls(hub.locate(repo_or_folder, quant, revision, progress), progress=progress, **options)
+        return hub.load(repo_or_folder, quant, revision, progress, partial(cls, progress=progress, **options))
 
     def __repr__(self) -> str:
         return f"<llamapy.Model {self.path.name}{', closed' if self.closed else ''}>"
@@ -107,12 +115,12 @@ class Model(Closing):
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and the like, if the model wants them. `parse_special` parses markers."""
         self._handle.check_open()
-        return self._prompts.vocab.tokenize(text, bool(add_special), bool(parse_special))
+        return self._encoder.vocab.tokenize(text, bool(add_special), bool(parse_special))
 
     def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """The text of these tokens, with control tokens' markers if `special`."""
         self._handle.check_open()
-        return self._prompts.vocab.detokenize(self._prompts.vocab.check_all(tokens), bool(special))
+        return self._encoder.vocab.detokenize(self._encoder.vocab.check_all(tokens), bool(special))
 
     def chat_tokens(
         self,
@@ -123,17 +131,17 @@ class Model(Closing):
     ) -> list[int]:
         """The prompt that these messages become, ready for a reply. Raises `TemplateError`."""
         self._handle.check_open()
-        return Chat(self._prompts, messages).offer(tools, template_vars).tokens()
+        return Chat(self._encoder, messages).offer(tools, template_vars).tokens()
 
     @takes(ContextOptions)
     def context(self, **options: Unpack[ContextOptions]) -> Context:
         """A new context over these weights. Raises `DeviceError` if it does not fit in memory."""
-        return Context(self._handle, self._prompts, resolve(ContextOptions, options))
+        return Context(self._handle, self._encoder, resolve(ContextOptions, options))
 
     @takes(EmbedderOptions)
     def embedder(self, **options: Unpack[EmbedderOptions]) -> Embedder:
         """A new embedder, or reranker, over these weights. Raises `DeviceError` if it does not fit."""
-        return Embedder(self._handle, self._prompts.vocab, resolve(EmbedderOptions, options))
+        return Embedder(self._handle, self._encoder.vocab, resolve(EmbedderOptions, options))
 
     def adapter(self, path: StrPath) -> Adapter:
         """Load a LoRA adapter in GGUF form. Raises `FileNotFoundError` and `LoadError`."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from .._files import StrPath, user_path
+from .._loading.progress import ProgressOption, reporting
 from .._safe import quantize as quantizer
-from .progress import ProgressOption, reporting
 
 
 def quantize(
@@ -14,7 +14,8 @@ def quantize(
 ) -> Path:
     """Write the GGUF file `source` to `target` as `quant`, such as "q4_k_m".
 
-    Weights that are already quantized lose more quality, and so need `requantize`. Raises `LoadError`.
+    Weights that are already quantized lose more quality, and so need `requantize`. Raises `LoadError`
+    and `OSError`.
     """
     path = user_path(target)
     with reporting(progress, "Quantizing") as report:
@@ -32,14 +33,14 @@ def convert(
 ) -> Path:
     """Convert Llama or BERT safetensors, in a folder or on the hub, to the GGUF file `target`.
 
-    Raises `LoadError`, which names whatever cannot be converted exactly.
+    Raises `LoadError`, which names whatever cannot be converted exactly, and `OSError`.
     """
-    from .. import _convert  # these two are slow to import
-    from .hub import Source
+    from .._loading import convert as converter  # these two are slow to import
+    from .._loading.hub import Source
 
     path, quant = user_path(target), quantizer.check_quant(quant)
     found = Source(source, revision, progress)
     folder = found.checkpoint()
     with reporting(progress, "Converting") as report:
-        _convert.convert(folder, path, quant, found.name, report)
+        converter.convert(folder, path, quant, found.name, report)
     return path

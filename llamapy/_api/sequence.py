@@ -2,42 +2,33 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 import weakref
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self, Unpack
 
+from .. import _state_file
 from .._errors import Error, StateError
 from .._files import StrPath, user_path
-from .._loop.cache import Hold
-from .._loop.driver import Driver
-from .._loop.generation import Generation
-from .._loop.jobs import Evaluation, Job, Logits
+from .._loop.outputs import EvaluationOutput, GenerationOutput, RequestOutput
+from .._loop.requests import EvaluateRequest, Logits, Pin
 from .._loop.results import Chunk, Completion
 from .._options import integer, resolve, takes
+from .._prompt.chat import Chat
+from .._prompt.prepare import Prompt, check_fits, read
 from .._safe import process
-from . import state_file
 from .closing import Closing
-from .prompts import Chat, Prompt, Prompts
-from .requests import GenerateOptions, check_fits, make_request
+from .requests import GenerateOptions, OtherOptions
 from .streams import Stream
 
+if TYPE_CHECKING:
+    from .context import Context
 
-@dataclass(frozen=True)
-class Home:
-    """What a sequence needs of its context. `setting` names all else that a cached state depends on."""
-
-    driver: Driver
-    prompts: Prompts
-    fingerprint: bytes
-    setting: str
-
-    def setting_with(self, adapted: str) -> bytes:
-        return hashlib.sha256(f"{self.setting} {adapted}".encode()).digest()
+_T = TypeVar("_T")
 
 
 class Sequence(Closing):
@@ -47,35 +38,40 @@ class Sequence(Closing):
     `ClosedError`, and one that fails leaves the sequence as it was.
     """
 
-    def __init__(self, home: Home) -> None:
-        self._home, self._driver = home, home.driver
+    def __init__(self, context: Context) -> None:
+        self._context, self._loop = context, context._loop
         self._tokens: list[int] = []
         self._logits: Logits | None = None
-        self._hold: Hold | None = None
-        self._edits = 0
+        self._pin: Pin | None = None
+        self._n_edits = 0
         self._lock = threading.RLock()
-        self._job: weakref.ref[Job] | None = None
+        self._under_way: weakref.ref[RequestOutput] | None = None
         self._closed = False
 
     def _check_open(self) -> None:
-        self._driver.check_open()
+        self._loop.check_open()
         if self._closed:
             process.raise_closed("sequence")
 
-    def _set(self, tokens: list[int], logits: Logits | None, hold: Hold | None) -> None:
-        self._tokens, self._logits, self._hold, self._edits = tokens, logits, hold, self._edits + 1
+    def _set(self, tokens: list[int], logits: Logits | None, pin: Pin | None) -> None:
+        self._tokens, self._logits, self._pin = tokens, logits, pin
+        self._n_edits += 1
 
-    def _complete(self, job: Job) -> None:
-        self._job = weakref.ref(job)
+    def _complete(self, output: RequestOutput) -> None:
+        self._under_way = weakref.ref(output)
         self._check_open()
-        self._driver.complete(job)
+        self._loop.complete(output)
         self._check_open()
 
-    def _evaluate(self, job: Evaluation) -> Logits:
-        check_fits(len(job.tokens), self._driver.context.max_length, "sequence")
-        self._complete(job)
-        assert job.logits
-        return job.logits
+    def _evaluate(self, request: EvaluateRequest) -> EvaluationOutput:
+        check_fits(len(request.tokens), self._loop.context.max_length, "sequence")
+        output = EvaluationOutput(request)
+        self._complete(output)
+        return output
+
+    def _become(self, request: EvaluateRequest) -> None:
+        logits = self._evaluate(request).logits
+        self._set(request.tokens.copy(), logits, request.pin)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -96,9 +92,10 @@ class Sequence(Closing):
             self._check_open()
             if not self._tokens:
                 raise ValueError("an empty sequence has no logits; feed it first")
-            if not self._logits or self._logits.adapted != self._driver.context.adapted:
-                job = Evaluation(self.tokens)
-                self._logits, self._hold = self._evaluate(job), job.hold
+            if not self._logits or self._logits.adapters != self._loop.adapters:
+                request = EvaluateRequest(tokens=self.tokens, pin=Pin())
+                self._logits = self._evaluate(request).logits
+                self._pin = request.pin
             return self._logits.values.copy()
 
     def feed(self, prompt: Prompt) -> Self:
@@ -108,95 +105,111 @@ class Sequence(Closing):
         """
         with self._lock:
             self._check_open()
-            new = self._home.prompts.read(prompt, first=not self._tokens)
+            new = read(self._context._encoder, prompt, first=not self._tokens)
             if isinstance(new, Chat):
                 new = new.following() if self._tokens else new.tokens()
             if new:
-                job = Evaluation(self._tokens + new)
-                self._set(job.tokens.copy(), self._evaluate(job), job.hold)
+                self._become(EvaluateRequest(tokens=self._tokens + new, pin=Pin()))
         return self
 
-    def _generation(self, options: GenerateOptions, streaming: bool) -> Generation:
-        prompts, limit = self._home.prompts, self._driver.context.max_length
-        request = make_request(prompts, self.tokens, resolve(GenerateOptions, options), limit, shift=False)
-        job = Generation(request, prompts.vocab, streaming, self._logits)
-        job.hold = Hold()
-        return job
+    def _output(self, options: Mapping[str, Any], streaming: bool) -> GenerationOutput:
+        tokens, checked = self.tokens, resolve(GenerateOptions, options)
+        return self._context._output(tokens, checked, streaming=streaming, logits=self._logits, pin=Pin())
 
+    @overload
+    def generate(self, *, schema: type[_T], **options: Unpack[OtherOptions]) -> Completion[_T | None]: ...
+    @overload
+    def generate(self, **options: Unpack[GenerateOptions]) -> Completion[Any]: ...
     @takes(GenerateOptions)
-    def generate(self, **options: Unpack[GenerateOptions]) -> Completion:
+    def generate(self, **options: Any) -> Completion[Any]:
         """Continue the sequence, and add the reply's tokens to it. As `Context.generate` otherwise."""
         with self._lock:
-            self._complete(job := self._generation(options, streaming=False))
-            completion = job.completion()
+            output = self._output(options, streaming=False)
+            self._complete(output)
+            completion = output.completion()
             if completion.tokens:
-                self._set(self._tokens + completion.tokens, None, job.hold)
+                self._set(self._tokens + completion.tokens, None, self._pin_after(output))
             return completion
 
+    def _pin_after(self, output: GenerationOutput) -> Pin | None:
+        """A reply that was forced from start to end never reached the cache."""
+        return output.request.pin if output.has_started else self._pin
+
+    @overload
+    def stream(self, *, schema: type[_T], **options: Unpack[OtherOptions]) -> Stream[_T | None]: ...
+    @overload
+    def stream(self, **options: Unpack[GenerateOptions]) -> Stream[Any]: ...
     @takes(GenerateOptions)
-    def stream(self, **options: Unpack[GenerateOptions]) -> Stream:
+    def stream(self, **options: Any) -> Stream[Any]:
         """`generate`, in chunks. Each joins the sequence as it is read; any other change ends the stream."""
         with self._lock:
-            job = self._generation(options, streaming=True)
-            self._job, expected = weakref.ref(job), self._edits
+            output = self._output(options, streaming=True)
+            self._under_way = weakref.ref(output)
+            expected_edits = self._n_edits
 
         def on_read(chunk: Chunk | None) -> None:
-            nonlocal expected
+            nonlocal expected_edits
             with self._lock:
                 self._check_open()
-                if self._edits != expected:
+                if self._n_edits != expected_edits:
                     raise Error("the sequence was changed while this stream was open")
                 if chunk and chunk.tokens:
                     self._tokens += chunk.tokens
-                    self._set(self._tokens, None, job.hold)
-                    expected = self._edits
+                    self._set(self._tokens, None, self._pin_after(output))
+                    expected_edits = self._n_edits
 
-        return Stream(self._driver, job, on_read)
+        return Stream(self._loop, output, on_read)
 
     def rewind(self, n: int) -> Self:
         """Drop the last `n` tokens. Raises `ValueError` if there are fewer."""
         with self._lock:
             self._check_open()
             if n := integer("n", n, 0, len(self._tokens)):
-                self._set(self._tokens[:-n], None, self._hold)
+                self._set(self._tokens[:-n], None, self._pin)
         return self
 
     def fork(self) -> Sequence:
         """An independent copy, which shares this one's cached tokens."""
-        other = Sequence(self._home)
+        other = Sequence(self._context)
         with self._lock:
-            other._set(self.tokens, self._logits, self._hold)
+            other._set(self.tokens, self._logits, self._pin)
         return other
 
     def save(self, path: StrPath) -> None:
         """Write the tokens and their cached state, atomically, for `Context.load`. Raises `OSError`."""
-        target, home = user_path(path), self._home
+        target, key = user_path(path), self._context._state_key
+        logits, state = Logits(np.empty(0, np.float32), ""), None
         with self._lock:
-            job = Evaluation(self.tokens, self._logits, export=True)
-            logits = self._evaluate(job) if job.tokens else Logits(np.empty(0, np.float32), "")
-        setting, state = home.setting_with(logits.adapted), memoryview(job.exported or b"")
-        state_file.write(
-            target, state_file.Saved(home.fingerprint, setting, job.tokens, logits.values, state)
+            tokens = self.tokens
+            if tokens:
+                request = EvaluateRequest(tokens=tokens, logits=self._logits, exports_state=True, pin=Pin())
+                output = self._evaluate(request)
+                logits, state, self._pin = output.logits, output.state, request.pin
+        setting = key.setting(logits.adapters)
+        _state_file.write(
+            target, _state_file.Saved(key.model, setting, tokens, logits.values, memoryview(state or b""))
         )
 
     def close(self) -> None:
         """Stop any call in progress, and let the context evict these tokens first."""
-        self._closed, self._hold = True, None
-        if job := self._job and self._job():
-            self._driver.cancel(job)
+        self._closed = True
+        self._pin = None
+        output = self._under_way() if self._under_way else None
+        if output:
+            self._loop.cancel(output)
 
 
-def load(home: Home, path: StrPath) -> Sequence:
-    context, source = home.driver.context, user_path(path)
-    home.driver.check_open()
-    saved = state_file.read(source)
-    if saved.model != home.fingerprint:
+def load(context: Context, path: StrPath) -> Sequence:
+    source, key = user_path(path), context._state_key
+    n_vocab, adapters = context._loop.context.n_vocab, context._loop.adapters
+    saved = _state_file.read(source)
+    if saved.model != key.model:
         raise StateError(f"cannot load {source}: it was saved from another model, or another quantization")
-    if not all(0 <= token < context.n_vocab for token in saved.tokens):
+    if not all(0 <= token < n_vocab for token in saved.tokens):
         raise StateError(f"cannot load {source}: it is damaged: it has tokens that the model lacks")
-    sequence, job, adapted = Sequence(home), Evaluation(saved.tokens), context.adapted
-    if saved.setting == home.setting_with(adapted) and len(saved.logits) == context.n_vocab:
-        job.logits, job.state = Logits(saved.logits, adapted), saved.state
+    fits = saved.setting == key.setting(adapters) and len(saved.logits) == n_vocab
+    logits = Logits(saved.logits, adapters) if fits else None
+    sequence = Sequence(context)
     if saved.tokens:
-        sequence._set(saved.tokens.copy(), sequence._evaluate(job), job.hold)
+        sequence._become(EvaluateRequest(tokens=saved.tokens, logits=logits, state=saved.state, pin=Pin()))
     return sequence

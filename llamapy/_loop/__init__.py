@@ -1,1 +1,5 @@
-"""The one generation loop: a driver thread steps a scheduler, which batches jobs over a shared cache."""
+"""The loop behind every call that computes.
+
+The scheduler turns requests into a step, the runner executes it, and outputs turn its results into what the
+caller reads.
+"""

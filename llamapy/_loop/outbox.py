@@ -1,4 +1,4 @@
-"""Carries a job's results from the driver's thread to a waiting thread or asyncio task."""
+"""Carries a request's results from the loop's thread to a waiting thread or asyncio task."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .._safe import process
-from .._safe.process import POLL
+from .._safe import process, waiting
 
 if TYPE_CHECKING:
     import asyncio
@@ -24,11 +23,10 @@ class Outbox:
         self.put = self._items.put
 
     def take(self) -> Any:
-        while True:
-            try:
-                return self._keep_end(self._items.get(timeout=POLL))
-            except queue.Empty:
-                process.claim_compute()  # in a forked child, no driver will ever answer
+        with suppress(queue.Empty):
+            return self._keep_end(self._items.get_nowait())
+        process.claim_compute()  # in a forked child, no loop will ever answer
+        return self._keep_end(waiting.take(self._items))
 
     async def atake(self) -> Any:
         import asyncio  # already imported by whoever awaits this
@@ -38,7 +36,7 @@ class Outbox:
                 return self._keep_end(self._items.get_nowait())
             process.claim_compute()
             self._waiters.append(waiter := asyncio.get_running_loop().create_future())
-            if self._items.empty():  # or else it came before the driver could see the waiter
+            if self._items.empty():  # or else it came before the loop could see the waiter
                 await waiter
 
     def _keep_end(self, item: Any) -> Any:

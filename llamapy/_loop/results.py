@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
-from .._text.tools import ToolCall, as_message
+from .._reply.calls import ToolCall, as_message
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+Parsed = TypeVar("Parsed", covariant=True, default=Any)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Completion:
+class Completion(Generic[Parsed]):
     """A whole reply. `tokens` include those of a stop string, but not the token that ends a generation.
 
     `parsed` is the value of a reply to a `schema`, and None if that was cut short.
@@ -66,7 +68,7 @@ class Completion:
     usage: Usage
     timings: Timings = field(repr=False, compare=False)
     logprobs: list[Logprob] | None = field(repr=False)
-    parsed: Any
+    parsed: Parsed
     tool_calls: list[ToolCall]
     reasoning: str | None
 
@@ -86,7 +88,7 @@ class Completion:
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """`logprobs[i]` is that of `tokens[i + 1]`, given those before it. The first token has none."""
+    """The log-probability of each token, given all before it. The first token of a whole text has none."""
 
     tokens: list[int] = field(repr=False)
     logprobs: NDArray[np.float32]
@@ -95,10 +97,3 @@ class Score:
     def perplexity(self) -> float:
         mean = float(self.logprobs.mean(dtype=np.float64))
         return math.exp(-mean) if mean > -700 else math.inf
-
-
-def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    with np.errstate(invalid="ignore"):
-        shifted: NDArray[np.float32] = logits - logits.max()
-        shifted -= np.log(np.exp(shifted).sum())
-    return shifted

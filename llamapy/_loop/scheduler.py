@@ -1,183 +1,273 @@
-"""Decides which jobs run, from which cached tokens, and how much of each goes into the next batch."""
+"""Decides each step: which requests run, from which cached tokens, and how much of each joins the batch."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections import OrderedDict
+from dataclasses import dataclass
 
-from .._safe.batch import Run
-from .._safe.context import ContextHandle
-from .._safe.context_params import SCORED_ROWS
-from .cache import Cache, Slot, common_prefix
-from .jobs import Job
+from .._tokens import common_prefix
+from .ledger import Ledger, Prefix, Slot
+from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, LoopRequest, ScoreRequest
+from .step import Entry, Limits, Result, Step, StepResult
 
 _CPU_SLICE = 64  # prompt tokens per step while streams run: the most that a CPU takes in a blink
-_HEADROOM = 64  # cells set aside for each job's reply, so that one just admitted is not put out again
-_WORTH_WAITING = 16  # tokens that another job is about to evaluate
+_HEADROOM = 64  # cells set aside for each reply, so that a request just admitted is not preempted
+_WORTH_WAITING = 16  # tokens that another request is about to evaluate
+
+
+@dataclass(eq=False)
+class Progress:
+    """How far a request has come. It outlasts preemption, after which the request starts from the cache."""
+
+    request: LoopRequest
+    tokens: list[int]  # the request's, and those generated since
+    tokens_left: int  # how many more it may generate
+    started: bool = False
+    generating: bool = False  # its first token has come, and someone is waiting for each further one
+    n_scored: int = 0
+    leader: Progress | None = None  # a running request that this one waits for, to share its tokens
+    n_shared: int = 0  # how many of them
+    pause_at: int = 0  # a position at which a waiting request wants to copy this one's recurrent state
 
 
 class Scheduler:
-    """First come, first served. The oldest job is never put out, so every job ends."""
+    """First come, first served. The oldest request is never preempted, so every request ends."""
 
-    def __init__(self, context: ContextHandle) -> None:
-        self.cache = Cache(context)
-        self.waiting: deque[Job] = deque()
-        self.running: dict[Job, Slot] = {}  # oldest first
-        self.touched: list[Job] = []  # jobs that may have something new in their outbox
-        self.changed = False  # whether admission could go differently from last time
-        self._context = context
+    def __init__(self, limits: Limits, adapters: str = "") -> None:
+        self.ledger = Ledger(limits)
+        self.waiting: OrderedDict[Progress, None] = OrderedDict()
+        self.running: dict[Progress, Slot] = {}  # oldest first
+        self.adapters = adapters
+        self._limits = limits
+        self._progress: dict[LoopRequest, Progress] = {}
+        self._may_admit = False  # whether admission could go differently from last time
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.running or self.waiting or self.touched)
+    def add(self, request: LoopRequest) -> None:
+        tokens_left = request.max_tokens if isinstance(request, GenerateRequest) else 0
+        progress = self._progress[request] = Progress(request, request.tokens.copy(), tokens_left)
+        self.waiting[progress] = None
+        self._may_admit = True
+        self._shift_if_full(progress)
 
-    def add(self, job: Job) -> None:
-        self.waiting.append(job)
-        self.changed = True
+    def finish(self, request: LoopRequest) -> None:
+        """Forget a request that has ended, failed or been cancelled. Its tokens stay cached."""
+        progress = self._progress.pop(request)
+        progress.leader = None
+        self.waiting.pop(progress, None)
+        self._release(progress, finished=True)
 
-    def drop_cancelled(self) -> None:
-        for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
-            self.end(job)
-        self.waiting = deque(job for job in self.waiting if not job.done)
+    def schedule(self) -> Step:
+        started = self._admit() if self._may_admit else {}
+        shares = self._shares()
+        while not self.ledger.make_room(sum(shares.values())):
+            self._preempt(next(reversed(self.running)))
+            shares = self._shares()
+        entries = [self._entry(progress, share) for progress, share in shares.items()]
+        return Step(self.ledger.take_edits(), entries, self._burst_length(shares), started)
 
-    def end(self, job: Job, error: BaseException | None = None) -> None:
-        job.finish(error)
-        self.touched.append(job)
-        self._release(job)
+    def update(self, step: Step, outcome: StepResult) -> None:
+        """Take in what came of the step that `schedule` last returned."""
+        for slot, start in zip(self.ledger.slots, outcome.window_starts, strict=False):
+            slot.window_start = start
+        for seq in outcome.emptied:
+            self.ledger.trim(self.ledger.slots[seq], 0)
+            self._may_admit = True
+        if outcome.interrupted:
+            self.ledger.roll_back(self.ledger.slots[entry.seq] for entry in step.entries)
+            self._may_admit = True
+        for request, result in outcome.results.items():
+            self._advance(self._progress[request], result)
 
-    def _release(self, job: Job) -> None:
-        self.changed = True
-        if slot := self.running.pop(job, None):
-            self.cache.release(slot, job.hold if job.done else None)
-            if not job.keeps_cache:
-                self.cache.trim(slot, 0)
+    def _advance(self, progress: Progress, result: Result) -> None:
+        self.ledger.extend(self.running[progress], result.cached)
+        if not progress.generating or not result.samples:
+            self._may_admit = True  # a request may be waiting for these tokens
+        if isinstance(progress.request, AdaptRequest) and not result.error:
+            self.adapters = progress.request.name
+        progress.n_scored += len(result.scores)
+        for sample in result.samples:
+            progress.generating = True
+            progress.tokens += sample.tokens
+            progress.tokens_left -= len(sample.tokens)
+        self._shift_if_full(progress)
 
-    def _put_back(self, job: Job) -> None:
-        self._release(job)
-        self.waiting.appendleft(job)
+    def _shift_if_full(self, progress: Progress) -> None:
+        request, limit = progress.request, self._limits.max_length
+        if (
+            len(progress.tokens) > limit
+            and isinstance(request, GenerateRequest)
+            and request.n_keep is not None
+        ):
+            n_latest = max(1, (limit - request.n_keep) // 2)
+            del progress.tokens[request.n_keep : -n_latest]
+            if progress in self.running:
+                self._preempt(progress)  # its slot no longer matches
 
-    def _attempt(self, job: Job, method: Callable[..., Any], *arguments: Any) -> Any:
-        """Call one of a job's methods, so that its failure is its own."""
-        try:
-            result = method(*arguments)
-        except Exception as error:
-            self.end(job, error)
-            return None
-        if job.done:
-            self.end(job)
-        else:
-            self.touched.append(job)
-        return result
+    def _release(self, progress: Progress, finished: bool) -> None:
+        self._may_admit = True
+        if slot := self.running.pop(progress, None):
+            self.ledger.release(slot, progress.request.pin if finished else None)
+            if not progress.request.cache_prompt:
+                self.ledger.trim(slot, 0)
 
-    def admit(self) -> None:
-        """Give slots to waiting jobs, in order, for as long as there is room."""
-        self.changed = False
-        deferred: list[Job] = []  # each keeps its place in the queue, and a slot
-        while self.waiting and len(self.running) + len(deferred) < len(self.cache.slots):
-            job = self.waiting[0]
-            if job.exclusive:
-                if self.running or deferred:
-                    break
-                for slot in self.cache.slots:
-                    self.cache.trim(slot, 0)
-            self._attempt(job, job.begin, self._context)
-            if not job.done:
-                source, length = self.cache.best_prefix(job.tokens, job.reusable())
-                if self._will_share_more(job, length):
-                    deferred.append(job)
-                elif self._fits(job, source, length):
-                    self._place(job, source, length)
-                else:
-                    break
-            self.waiting.popleft()
-        self.waiting.extendleft(reversed(deferred))
+    def _preempt(self, progress: Progress) -> None:
+        self._release(progress, finished=False)
+        self.waiting[progress] = None
+        self.waiting.move_to_end(progress, last=False)
 
-    def _will_share_more(self, job: Job, length: int) -> bool:
-        """Whether a running job is about to evaluate much more of this one's prompt than is cached."""
+    def _admit(self) -> dict[LoopRequest, int]:
+        """Give slots to waiting requests, in order, for as long as there is room."""
+        self._may_admit = False
+        if any(isinstance(progress.request, AdaptRequest) for progress in self.running):
+            return {}
+        started = {}
+        admitted = []
+        places = self._limits.n_seq_max - len(self.running)
+        promised = sum(self._cells_to_come(each, slot.length) for each, slot in self.running.items())
+        for index, progress in zip(range(places), self.waiting, strict=False):
+            adapts = isinstance(progress.request, AdaptRequest)
+            if adapts and (self.running or index):
+                break
+            if self._still_follows(progress):
+                continue  # it keeps its place in the queue, and a slot
+            prefix = self.ledger.longest_prefix(progress.tokens, self._reusable(progress))
+            if self._finds_leader(progress, prefix.length):
+                continue
+            if self.running and not self._fits(progress, prefix, promised):
+                break
+            slot = self._place(progress, prefix)
+            promised += self._cells_to_come(progress, slot.length)
+            admitted.append(progress)
+            if not progress.started:
+                progress.started = True
+                started[progress.request] = slot.length
+            if adapts:
+                self.ledger.clear()
+                break
+        for progress in admitted:
+            del self.waiting[progress]
+        return started
+
+    def _knows_logits(self, progress: Progress) -> bool:
+        logits = progress.request.logits
+        return logits is not None and logits.adapters == self.adapters and not progress.generating
+
+    def _reusable(self, progress: Progress) -> int:
+        """How many leading tokens may come from the cache. The rest are evaluated for their logits."""
+        request = progress.request
+        if not request.cache_prompt or not progress.tokens:
+            return 0
+        if isinstance(request, ScoreRequest):
+            return request.first_scored + progress.n_scored
+        return len(progress.tokens) if self._knows_logits(progress) else len(progress.tokens) - 1
+
+    def _still_follows(self, progress: Progress) -> bool:
+        slot = self.running.get(progress.leader) if progress.leader else None
+        if slot and progress.leader and slot.length < progress.n_shared:
+            self._pause(progress.leader, progress.n_shared)
+            return True
+        progress.leader = None
+        return False
+
+    def _finds_leader(self, progress: Progress, n_cached: int) -> bool:
+        """Follow a running request that is about to evaluate much more of this prompt than is cached."""
+        reusable = self._reusable(progress)
         for leader, slot in self.running.items():
-            common = min(common_prefix(leader.tokens, job.tokens), job.reusable())
-            if common > len(slot.tokens) and common >= length + _WORTH_WAITING:
-                if not len(slot.tokens) < leader.pause_at < common:
-                    leader.pause_at = common
+            least = max(slot.length + 1, n_cached + _WORTH_WAITING)
+            if least > min(reusable, len(leader.tokens)):
+                continue
+            if leader.tokens[least - 1] != progress.tokens[least - 1]:
+                continue
+            n_shared = min(common_prefix(leader.tokens, progress.tokens), reusable)
+            if n_shared >= least:
+                progress.leader, progress.n_shared = leader, n_shared
+                self._pause(leader, n_shared)
                 return True
         return False
 
-    def _fits(self, job: Job, source: Slot | None, length: int) -> bool:
-        if not self.running:
-            return True
-        headroom = min(_HEADROOM, self._context.n_ctx // (4 * len(self.cache.slots)))
-        shared = min(length, self.cache.shared_with_busy(source)) if source and not job.state else 0
-        needed = self.cache.busy_cells() + len(job.tokens) - shared + min(job.growth(), headroom)
-        for other, slot in self.running.items():
-            needed += len(other.tokens) - len(slot.tokens) + min(other.growth(), headroom)
-        return needed <= self._context.n_ctx
+    def _pause(self, leader: Progress, position: int) -> None:
+        pauses_sooner = self.running[leader].length < leader.pause_at < position
+        if not pauses_sooner:
+            leader.pause_at = position
 
-    def _place(self, job: Job, source: Slot | None, length: int) -> None:
-        slot = self.running[job] = self.cache.claim(source, length)
-        state, job.state = job.state, None
-        if state and len(slot.tokens) < len(job.tokens):
-            self.cache.trim(slot, 0)
-            size = len(job.tokens)
-            if self.cache.make_room(size) and self._context.import_state(slot.seq, state, size):
-                self.cache.extend(slot, job.tokens)
-        self._attempt(job, job.placed, self._context, slot)
+    def _cells_to_come(self, progress: Progress, n_held: int) -> int:
+        headroom = min(_HEADROOM, self._limits.n_ctx // (4 * self._limits.n_seq_max))
+        return len(progress.tokens) - n_held + min(progress.tokens_left, headroom)
 
-    def plan(self) -> dict[Job, Run]:
-        """The next batch. If the cache lacks room for it, the youngest jobs go back to the queue."""
-        while True:
-            shares = self._shares()
-            if self.cache.make_room(sum(shares.values())):
-                break
-            self._put_back(next(reversed(self.running)))
-        runs = {}
-        for job, share in shares.items():
-            slot = self.running[job]
-            start = len(slot.tokens)
-            if run := self._attempt(job, job.run, slot.seq, start, start + share):
-                runs[job] = run
-        return runs
+    def _fits(self, progress: Progress, prefix: Prefix, promised: int) -> bool:
+        n_shared = 0
+        if prefix.source and self._state_to_restore(progress) is None:
+            n_shared = min(prefix.length, self.ledger.busy_length(prefix.source))
+        needed = self.ledger.busy_cells + promised + self._cells_to_come(progress, n_shared)
+        return needed <= self._limits.n_ctx
 
-    def _shares(self) -> dict[Job, int]:
-        """Split a step's tokens evenly, and give what the short jobs leave to the long ones."""
-        context = self._context
-        pending = {job: len(job.tokens) - len(slot.tokens) for job, slot in self.running.items()}
-        if sum(pending.values()) == len(pending):
+    def _state_to_restore(self, progress: Progress) -> memoryview | None:
+        request = progress.request
+        if isinstance(request, EvaluateRequest) and self._knows_logits(progress) and not progress.started:
+            return request.state
+        return None
+
+    def _place(self, progress: Progress, prefix: Prefix) -> Slot:
+        slot = self.running[progress] = self.ledger.claim(prefix)
+        state = self._state_to_restore(progress)
+        if state and slot.length < len(progress.tokens):
+            self.ledger.restore(slot, progress.tokens, state)
+        return slot
+
+    def _shares(self) -> dict[Progress, int]:
+        """Split a step's tokens evenly, and give what the short requests leave to the long ones."""
+        pending = {progress: len(progress.tokens) - slot.length for progress, slot in self.running.items()}
+        if max(pending.values(), default=0) <= 1:
             return pending
-        if any(job.generating for job in pending) and len(pending) > 1:
-            budget = context.n_ubatch if context.on_gpu else min(context.n_ubatch, _CPU_SLICE + len(pending))
-        else:
-            budget = context.n_batch if context.on_gpu else context.n_ubatch
-        rows = max(1, SCORED_ROWS // max(1, sum(job.scores for job in pending)))
-        shares: dict[Job, int] = {}
-        for job in sorted(pending, key=pending.__getitem__):
-            share = min(pending[job], budget // (len(pending) - len(shares)))
-            if not context.rewinds and (to_pause := job.pause_at - len(self.running[job].tokens)) > 0:
-                share = min(share, to_pause)
-            shares[job] = share = min(share, rows) if job.scores else share
-            budget -= share
+        budget = self._token_budget()
+        n_scoring = sum(isinstance(progress.request, ScoreRequest) for progress in pending)
+        shares: dict[Progress, int] = {}
+        for progress in sorted(pending, key=pending.__getitem__):
+            even_share = budget // (len(pending) - len(shares))
+            shares[progress] = min(pending[progress], even_share, self._longest_share(progress, n_scoring))
+            budget -= shares[progress]
         return shares
 
-    def steps(self, runs: dict[Job, Run]) -> int:
-        """How many steps this batch may take in a burst, before any job sees its tokens.
+    def _token_budget(self) -> int:
+        limits = self._limits
+        stalls_a_stream = len(self.running) > 1 and any(progress.generating for progress in self.running)
+        if limits.on_gpu:
+            return limits.n_ubatch if stalls_a_stream else limits.n_batch
+        return min(limits.n_ubatch, _CPU_SLICE + len(self.running)) if stalls_a_stream else limits.n_ubatch
+
+    def _longest_share(self, progress: Progress, n_scoring: int) -> int:
+        position = self.running[progress].length
+        end = len(progress.tokens)
+        if not self._limits.rewinds and progress.pause_at > position:
+            end = min(end, progress.pause_at)
+        if isinstance(progress.request, ScoreRequest):
+            n_rows = max(1, self._limits.n_scored // n_scoring)
+            end = min(end, progress.request.first_scored + progress.n_scored + n_rows)
+        return end - position
+
+    def _entry(self, progress: Progress, share: int) -> Entry:
+        request, slot = progress.request, self.running[progress]
+        start = slot.length
+        end = start + share
+        is_last = end == len(progress.tokens)
+        if isinstance(request, ScoreRequest):
+            n_logits = max(0, end - (request.first_scored + progress.n_scored))
+        else:
+            n_logits = 1 if is_last and share else 0
+        return Entry(request, slot.seq, start, progress.tokens[start:end], n_logits, is_last)
+
+    def _burst_length(self, shares: dict[Progress, int]) -> int:
+        """How many steps this batch may take before Python sees any of its tokens.
 
         Coming back to Python and waking a reader costs several percent of a small model's step.
         """
-        if self.changed or any(len(run.tokens) > 1 for run in runs.values()):
+        if self._may_admit or not shares:
             return 1
-        return min(self.cache.free // len(runs), *(job.steps_ahead(self._context) for job in runs))
-
-    def advance(self, runs: dict[Job, Run], sampled: list[list[int]]) -> None:
-        row = -1
-        for (job, run), tokens in zip(runs.items(), sampled, strict=True):
-            self.cache.extend(self.running[job], [*run.tokens, *tokens[:-1]])
-            row += len(run.tokens)
-            self.changed |= len(run.tokens) > 1 or not job.generating
-            before = job.tokens
-            self._attempt(job, job.advance, self._context, run, row, tokens)
-            if job.tokens is not before and not job.done:
-                self._put_back(job)
-
-    def roll_back(self, runs: dict[Job, Run]) -> None:
-        self.cache.roll_back([self.running[job] for job in runs])
-        self.changed = True
+        steps = self.ledger.free_cells // len(shares) if all(shares.values()) else 1
+        for progress, slot in self.running.items():
+            request = progress.request
+            decoding = progress.generating and slot.length == len(progress.tokens) - 1
+            if not (decoding and isinstance(request, GenerateRequest) and request.allows_bursts):
+                return 1
+            steps = min(steps, progress.tokens_left, self._limits.max_length - len(progress.tokens))
+        return max(1, steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from pathlib import Path
@@ -27,9 +28,9 @@ class AdapterHandle(Handle[native.llama_adapter_lora]):
             raise Error("this model was loaded with vocab_only=True, so it has no weights to adapt")
         if model.layout.gpus:
             process.claim_compute()
-        self.fingerprint = GgufFile(path).fingerprint()
+        weights = GgufFile(path).fingerprint()
         lock = _lock if model.lock is NO_LOCK else model.lock
-        with log.explained(LoadError, f"cannot load the adapter {path}"), process.setup_lock, lock:
+        with log.explained(LoadError, f"cannot load the adapter {path}"), process.load_lock, lock:
             keep = [model.pointer]  # freeing a model frees its adapters
             try:
                 pointer = required(native.llama_adapter_lora_init(keep[0], os.fsencode(path)))
@@ -40,3 +41,6 @@ class AdapterHandle(Handle[native.llama_adapter_lora]):
         if native.llama_adapter_get_alora_n_invocation_tokens(self.pointer):
             self.close()
             raise LoadError(f"cannot load the adapter {path}: activated LoRA (aLoRA) is not supported")
+        alpha = ctypes.create_string_buffer(64)
+        native.llama_adapter_meta_val_str(self.pointer, b"adapter.lora.alpha", alpha, len(alpha))
+        self.fingerprint = f"{weights}@{alpha.value.decode(errors='replace')}"

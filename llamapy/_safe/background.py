@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import queue
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._errors import LoadError
-from . import compute, process
+from . import process, waiting
 
 _T = TypeVar("_T")
 
 Progress = Callable[[float], object]
-
-
-def take(items: queue.SimpleQueue[_T]) -> _T:
-    """Wait for the next item, interruptibly."""
-    while True:
-        with suppress(queue.Empty):
-            return items.get(timeout=process.POLL)
 
 
 class Task:
@@ -27,7 +19,6 @@ class Task:
 
     def __init__(self) -> None:
         self.cancelled = False
-        self.on_cancel: Callable[[], None] | None = None
         self.events: queue.SimpleQueue[float | None] = queue.SimpleQueue()
 
     def report(self, fraction: float, _user_data: object = None) -> bool:
@@ -37,15 +28,10 @@ class Task:
 
     def close(self) -> None:
         self.cancelled = True
-        if on_cancel := self.on_cancel:
-            on_cancel()
 
 
-def run(work: Callable[[Task], _T], progress: Progress | None = None, *, computes: bool = False) -> _T:
-    """Return what `work` returns. `progress` is called on this thread, and cancels by returning False.
-
-    Only work that `computes` may leave a thread behind, since a process that has not computed can fork.
-    """
+def run(work: Callable[[Task], _T], progress: Progress | None = None) -> _T:
+    """Return what `work` returns. `progress` is called on this thread, and cancels by returning False."""
     task = Task()
     process.close_at_exit(task)
     outcome: dict[str, Any] = {}
@@ -57,9 +43,9 @@ def run(work: Callable[[Task], _T], progress: Progress | None = None, *, compute
             outcome["error"] = error
         task.events.put(None)
 
-    running = compute.Turn(target) if computes else process.start_thread("task", target)
+    running = process.start_thread("task", target)
     try:
-        while (fraction := take(task.events)) is not None:
+        while (fraction := waiting.take(task.events)) is not None:
             report(progress, fraction)
         if process.exiting:
             process.raise_closed("engine")

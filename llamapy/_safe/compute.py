@@ -7,10 +7,8 @@ more work only while it is the only one, and then serves whichever context or em
 
 from __future__ import annotations
 
-import math
 import queue
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -19,60 +17,74 @@ from . import process
 _LINGER = 5.0  # seconds
 
 _lock = threading.RLock()
-_runners: set[_Runner] = set()
+_threads: set[_ComputeThread] = set()
 
 
-class Turn:
+class ComputeTask:
     """Runs `work` at once, on a thread that does nothing else meanwhile. Raises `Error`."""
 
     def __init__(self, work: Callable[[], None]) -> None:
-        self._work, self._over = work, False
-        self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._work = work
+        # Not an Event, whose own lock Ctrl-C can leave held.
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
         with _lock:
-            runner = next((each for each in _runners if each.idle and not process.exiting), None) or _Runner()
-            self.thread, runner.idle = runner.thread, False
-            runner.inbox.put(self._run)
-
-    def _run(self) -> None:
-        try:
-            self._work()
-        finally:
-            del self._work
-            self._over = True
-            self._ended.put(None)
+            idle = (each for each in _threads if each.idle and not process.exiting)
+            chosen = next(idle, None) or _ComputeThread()
+            chosen.idle = False
+            self.thread = chosen.thread
+            chosen.inbox.put(self)
 
     def join(self, timeout: float | None = None) -> None:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not self._over and self.thread.is_alive() and time.monotonic() < deadline:
-            with suppress(queue.Empty):
-                self._ended.put(self._ended.get(timeout=process.POLL))  # wakes the next waiter
+        if not self.thread.is_alive():  # as in a forked child
+            return
+        if timeout is None:
+            with self._unfinished:
+                pass
+        elif self._unfinished.acquire(timeout=timeout):
+            self._unfinished.release()
 
 
-class _Runner:
+class _ComputeThread:
     def __init__(self) -> None:
         self.idle = False
-        self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[ComputeTask | None] = queue.SimpleQueue()
         self.thread = process.start_thread("compute", self._serve)
-        _runners.add(self)
+        _threads.add(self)
         process.close_at_exit(self)
 
     def _serve(self) -> None:
-        while True:
-            worked = False
-            with suppress(queue.Empty, SystemExit):
-                self.inbox.get(timeout=_LINGER)()
-                worked = True
-            with _lock:
-                if self.inbox.empty():
-                    self.idle = worked and _runners == {self} and not process.exiting
-                    if not self.idle:
-                        _runners.discard(self)
-                        return
+        stays = True
+        while stays:
+            task = None
+            with suppress(queue.Empty):
+                task = self.inbox.get(timeout=_LINGER)
+            stays = self._run(task) if task else self._settle(may_idle=False)
+
+    def _run(self, task: ComputeTask) -> bool:
+        try:
+            with suppress(SystemExit):
+                task._work()
+        finally:
+            del task._work
+            stays = self._settle(may_idle=True)
+            task._unfinished.release()
+        return stays
+
+    def _settle(self, may_idle: bool) -> bool:
+        """Returns whether the thread stays, to idle or for a task that has just come."""
+        with _lock:
+            if not self.inbox.empty():
+                return True
+            self.idle = may_idle and _threads == {self} and not process.exiting
+            if not self.idle:
+                _threads.discard(self)
+            return self.idle
 
     def close(self) -> None:
         """At exit. A busy thread ends when the owner of its work is closed."""
         with _lock:
             if not self.idle:
                 return
-            self.inbox.put(lambda: None)
+            self.inbox.put(None)
         self.thread.join(process.EXIT_GRACE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from .. import native
 from .._errors import Error
 from .._options import integer
-from . import log, process
+from . import log, log_facts, process
 from .adapter import AdapterHandle
 from .handle import Handle, borrow, required
 from .model import ModelHandle
@@ -21,11 +22,7 @@ from .model import ModelHandle
 if TYPE_CHECKING:
     from .._library import Line, Pointer
 
-STATE_VERSION = native.LLAMA_STATE_SEQ_VERSION
-
 _MAX_BUFFER_TYPES = 64
-_FLASH_ATTENTION_OFF = r"Flash Attention (was auto|not supported), set to disabled|flash_attn.* forcing off"
-_COMPUTE_BUFFER = r"(\S+) compute buffer size = +([\d.]+) MiB"
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,6 @@ class ContextHandle(Handle[native.llama_context]):
     def __init__(self, model: ModelHandle, params: native.llama_context_params) -> None:
         process.claim_compute()
         self._adapters: list[object] = []
-        self.adapted = ""  # names the adapters in effect and their scales
         model = model.share()  # the caller's may be closed at any moment
         try:
             self._create(model, params)
@@ -62,7 +58,11 @@ class ContextHandle(Handle[native.llama_context]):
     def _create(self, model: ModelHandle, params: native.llama_context_params) -> None:
         if any(gpu.endpoint for gpu in model.layout.gpus):
             native.llamapy_resend_graphs(params)
-        with log.explained(Error, "cannot create the context") as lines, process.setup_lock, model.lock:
+        with (
+            log.explained(Error, "cannot create the context") as lines,
+            process.setting_up(model.layout.waits_for_loads),
+            model.lock,
+        ):
             super().__init__(
                 required(native.llama_init_from_model(model.pointer, params)),
                 native.llama_free,
@@ -71,7 +71,7 @@ class ContextHandle(Handle[native.llama_context]):
             )
 
         asked = params.flash_attn_type
-        refused = log.matches(lines, _FLASH_ATTENTION_OFF)
+        refused = log_facts.FLASH_ATTENTION_OFF.read(lines)
         if refused and asked == native.LLAMA_FLASH_ATTN_TYPE_ENABLED:
             raise Error(f"flash_attn=True cannot be honoured: {refused[0][0]}")
         self.flash_attn = asked != native.LLAMA_FLASH_ATTN_TYPE_DISABLED and not refused
@@ -89,7 +89,7 @@ class ContextHandle(Handle[native.llama_context]):
         self.max_length = min(self.n_ctx, positions.shape[0]) if positions else self.n_ctx
         self.on_gpu = bool(model.layout.gpus)
         self.rewinds = not (model.is_recurrent or model.is_hybrid)
-        self._window = model.n_swa
+        self.window = model.n_swa if self.rewinds else 0
         self._cache = native.llama_get_memory(self.pointer)
         self.has_cache = bool(self._cache)
         self.memory = self._measure(model, lines)
@@ -97,7 +97,7 @@ class ContextHandle(Handle[native.llama_context]):
     def _measure(self, model: ModelHandle, lines: list[Line]) -> dict[str, Memory]:
         rows = (native.llamapy_memory * _MAX_BUFFER_TYPES)()
         found: dict[str, Memory] = {}
-        logged = {match[1]: float(match[2]) * 2**20 for match in log.matches(lines, _COMPUTE_BUFFER)}
+        logged = {match[1]: float(match[2]) * 2**20 for match in log_facts.COMPUTE_BUFFER.read(lines)}
         with self.lock:
             count = native.llamapy_measure(self.pointer, rows, len(rows))
         for row in rows[:count]:
@@ -132,7 +132,6 @@ class ContextHandle(Handle[native.llama_context]):
             if native.llama_set_adapters_lora(self.pointer, pointers, len(held), values):
                 raise Error
         self._adapters[:] = held
-        self.adapted = " ".join(sorted(f"{adapter.fingerprint}*{scale}" for adapter, scale in scales.items()))
 
     def logits(self, index: int) -> NDArray[np.float32]:
         """A copy of the logits of the last batch's token `index`."""
@@ -164,12 +163,10 @@ class ContextHandle(Handle[native.llama_context]):
         """Let the empty sequence `target` share all of `source`'s cells."""
         native.llama_memory_seq_cp(self._memory, self.check_seq(source), self.check_seq(target), -1, -1)
 
-    def can_resume(self, seq: int, length: int) -> bool:
-        """Whether a token at position `length` would find all that it attends to."""
-        if not self._window or not self.rewinds:
-            return True
+    def window_start(self, seq: int) -> float:
+        """The oldest position whose cells a sliding window has not given to other tokens."""
         oldest = native.llama_memory_seq_pos_min(self._memory, self.check_seq(seq))
-        return 0 <= oldest <= max(0, length - self._window)
+        return oldest if oldest >= 0 else math.inf
 
     def export_state(self, seq: int) -> bytearray:
         with log.explained(Error, "cannot read the cache"), self.lock:

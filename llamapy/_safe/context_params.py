@@ -1,13 +1,13 @@
 """A context's options, and the checks that turn them into parameters which the engine survives."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typing_extensions import TypedDict
 
 from .. import _host, native
 from .._errors import Error
 from .._options import Option
-from .model import ModelHandle, constant
+from .model import ModelHandle, constant, constant_name
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"]
 Params = native.llama_context_params
@@ -118,6 +118,20 @@ def _set_rope(params: Params, model: ModelHandle, options: CacheOptions) -> None
         if options["rope_scaling_type"]:
             raise ValueError('rope_freq_scale cannot be honoured with rope_scaling_type="none"')
         params.rope_scaling_type = native.LLAMA_ROPE_SCALING_TYPE_LINEAR
+
+
+def pooling(model: ModelHandle, asked: Pooling | None) -> Pooling:
+    """Raises `ValueError` and `Error` for a pooling that the model cannot do."""
+    stated = model.metadata.get(f"{model.architecture}.pooling_type", "")
+    wanted: Any = asked or constant_name("LLAMA_POOLING_TYPE_", int(stated) if stated.isdecimal() else 0)
+    has_head = any(name.startswith("cls.") for name in model.file.tensors)
+    usual: Pooling = "rank" if has_head else "mean"
+    chosen: Pooling = wanted if wanted in ("mean", "cls", "last", "rank") else usual
+    if chosen == "rank" and not has_head:
+        raise ValueError('pooling="rank" needs a model with a classifier, such as a cross-encoder')
+    if chosen == "rank" and "tokenizer.chat_template.rerank" in model.metadata:
+        raise Error("rerankers that are prompted through a template are not supported")
+    return chosen
 
 
 def embedding_length(model: ModelHandle, asked: int | None) -> int:

@@ -38,6 +38,8 @@ class Handle(Unique, Generic[_T]):
     `close` only drops this handle's reference to that object. A running call holds it as an argument,
     and a child holds its parent's, so no order of closing can free memory in use, and none needs a lock.
     Pass `self.pointer` straight to the call: in a local variable, a traceback could delay the free.
+
+    That the free is prompt relies on CPython, which collects an object as its last reference goes.
     """
 
     what: ClassVar[str]

@@ -1,19 +1,14 @@
-"""Reads what the engine says only in its log: why a call failed, and what it decided."""
+"""Reads from the engine's log why a call failed."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable
 
 from .._errors import DeviceError, Error
 from .._library import Line, captures
 
 _OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|bad_alloc|Cannot allocate", re.I)
-
-
-def matches(lines: Iterable[Line], pattern: str) -> list[re.Match[str]]:
-    return [match for line in lines if (match := re.search(pattern, line.text))]
 
 
 def _failure(kind: type[Error], what: str, lines: list[Line], cause: str) -> Error:

@@ -13,7 +13,7 @@ from .. import native
 from .._errors import Error, LoadError
 from .._library import Line
 from .._options import Option, integer, text
-from . import log, process
+from . import log, log_facts, process
 from .background import Task
 from .devices import Backend, remote_lock
 from .gguf_file import GgufFile
@@ -52,6 +52,11 @@ class Layout:
     main_gpu: int = 0
     overrides: tuple[tuple[str, Backend], ...] = ()
 
+    @property
+    def waits_for_loads(self) -> bool:
+        """Whether a load elsewhere could be using the same connection, or Vulkan's unguarded set-up."""
+        return any(gpu.endpoint or gpu.name.startswith("Vulkan") for gpu in self.gpus)
+
 
 class ModelHandle(Handle[native.llama_model]):
     """The weights, and the facts about them, which are read once. Raises `LoadError` and `DeviceError`."""
@@ -70,7 +75,7 @@ class ModelHandle(Handle[native.llama_model]):
         paths = (ctypes.c_char_p * len(file.paths))(*map(os.fsencode, file.paths))
         lock = remote_lock if any(gpu.endpoint for gpu in layout.gpus) else NO_LOCK
         with log.explained(LoadError, f"cannot load {file.paths[0]}") as lines:
-            with process.setup_lock, lock:
+            with process.setting_up(layout.waits_for_loads) if dry else process.load_lock, lock:
                 super().__init__(
                     required(native.llama_model_load_from_splits(paths, len(paths), params)),
                     native.llama_model_free,
@@ -135,10 +140,10 @@ class ModelHandle(Handle[native.llama_model]):
         return buffer.value.decode(errors="replace")
 
     def _read_placement(self, lines: list[Line]) -> None:
-        assigned = log.matches(lines, r"layer +\d+ assigned to device (.+?)(, is_swa.*)?$")
+        assigned = log_facts.LAYER_DEVICE.read(lines)
         self.layer_devices = tuple(self.device_of(match[1]) for match in assigned)
         self.device_bytes: dict[str, int] = {}
-        for match in log.matches(lines, r": +(.+) model buffer size = +([\d.]+) MiB"):
+        for match in log_facts.WEIGHTS_BUFFER.read(lines):
             device = self.device_of(match[1])
             self.device_bytes[device] = self.device_bytes.get(device, 0) + round(float(match[2]) * 2**20)
 
@@ -217,8 +222,11 @@ def _kv_override(key: str, value: object) -> native.llama_model_kv_override:
 
 def _check_honoured(options: LoadOptions, lines: list[Line]) -> None:
     """The engine only warns about these, or says nothing."""
-    used = {match[1] for match in log.matches(lines, r"Using metadata override \(.*?\) '(.*?)' =")}
-    if unused := [key for key in options["kv_overrides"] or () if key not in used]:
-        raise Error(f"the engine does not read {unused[0]!r} for this model, or wants another type of value")
-    if refusals := log.matches(lines, r"failed to (mlock|VirtualLock).*|mlock not supported"):
+    if overrides := options["kv_overrides"]:
+        used = {match[1] for match in log_facts.OVERRIDE_USED.read(lines)}
+        if unused := [key for key in overrides if key not in used]:
+            raise Error(
+                f"the engine does not read {unused[0]!r} for this model, or wants another type of value"
+            )
+    if options["mlock"] and (refusals := log_facts.MLOCK_FAILED.read(lines)):
         raise Error(f"mlock=True cannot be honoured: {refusals[0][0]}")

@@ -5,22 +5,27 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-import time
+import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NoReturn, Protocol
 
 from .. import _library, native
 from .._errors import ClosedError, Error
 
 EXIT_GRACE = 10  # seconds
-# No wait may need this to end: a timed `SimpleQueue.get` can block for good if its thread is held up.
-POLL = 0.1  # seconds. A blocked thread misses Ctrl-C on Windows, and a signal sent to another thread.
+_FALLBACK = (
+    "llamapy could not fetch llama.cpp when it was installed, and runs on conda-forge's build, which is much "
+    "slower. Reinstall it where GitHub can be reached, or with LLAMAPY_ENGINE=conda-forge to keep this one."
+)
 
 pid = os.getpid()
 exiting = False
 
-# The engine's registry, its model loader and some backends' set-up are not known to be thread-safe.
+# The engine's loader, its registry and its backends' set-up are not known to be thread-safe. Reading weights
+# can take minutes, and so has a lock of its own, which is taken first.
+load_lock = threading.RLock()
 setup_lock = threading.RLock()
 
 _started = False
@@ -48,7 +53,16 @@ def start() -> _library.Library:
                     native.ggml_backend_load_all_from_path(os.fsencode(folder))
             native.llama_backend_init()
             _started = True
+            if library.is_unasked_fallback:  # pip hides what the build said about it
+                warnings.warn(_FALLBACK, RuntimeWarning, stacklevel=2)
     return library
+
+
+@contextmanager
+def setting_up(after_loads: bool) -> Iterator[None]:
+    """For brief work, such as making a context. With `after_loads`, no weights are being read meanwhile."""
+    with load_lock if after_loads else nullcontext(), setup_lock:
+        yield
 
 
 def claim_compute() -> None:
@@ -97,14 +111,13 @@ def _stop() -> None:
         return
     for item in _items():
         item.close()
-    deadline = time.monotonic() + EXIT_GRACE
-    while library.calls_in_flight() and time.monotonic() < deadline:
-        time.sleep(0.005)
+    library.wait_for_calls(EXIT_GRACE)
 
 
 def _after_fork() -> None:
-    global pid, setup_lock
-    pid, setup_lock = os.getpid(), threading.RLock()
+    global pid, load_lock, setup_lock
+    pid = os.getpid()
+    load_lock, setup_lock = threading.RLock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

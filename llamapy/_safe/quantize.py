@@ -11,7 +11,7 @@ from .. import _host, native
 from .._atomic import atomic
 from .._errors import Error, LoadError
 from .._options import text
-from . import background, log
+from . import background, log, log_facts
 from .background import Progress, Task
 from .gguf_file import GgufFile
 
@@ -38,6 +38,7 @@ def quantize(source: Path, target: Path, quant: str, requantize: bool, progress:
     shards = GgufFile(source).paths
     if target.exists() and any(target.samefile(shard) for shard in shards):
         raise ValueError(f"the output {target} is the input; name another file")
+    log_facts.QUANTIZER_PROGRESS.check()
     params = native.llama_model_quantize_default_params()
     params.ftype, params.nthread, params.allow_requantize = file_type, _host.cores(), requantize
 

@@ -1,9 +1,11 @@
 """llama.cpp's samplers, and the ranges in which they are safe."""
 
 import ctypes
+import hashlib
 import math
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -21,10 +23,15 @@ _MAX_BREAKERS = 64
 _MAX_BREAKER_BYTES = 40  # the engine cuts longer ones short
 _MAX_BIAS = 1e9
 _COLDEST = 1e-6  # below this, dividing by the temperature can overflow; the choice is greedy anyway
+_DEFAULTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "adaptive_target": -1.0}
+_MIROSTAT_DEFAULTS = _DEFAULTS | {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 class SamplingOptions(TypedDict, total=False):
-    seed: Annotated[int | None, Option(None, "Makes sampling repeatable.", 0, native.LLAMA_DEFAULT_SEED - 1)]
+    seed: Annotated[
+        int | None,
+        Option(None, "Any 64-bit number makes sampling repeatable, but -1 is random.", -(2**63), 2**64 - 1),
+    ]
     temperature: Annotated[float, Option(0.8, "Randomness; 0 always takes the likeliest token.", 0, 1000)]
     top_k: Annotated[int | None, Option(None, "Keep this many tokens; 0 keeps all. By default 40.")]
     top_p: Annotated[
@@ -72,28 +79,56 @@ class SamplingOptions(TypedDict, total=False):
     ignore_eos: Annotated[bool, Option(False, "Forbid the tokens that end a generation.")]
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """Checked options. `values` are the fields of `llamapy_sampling` that are numbers."""
+
+    values: Mapping[str, Any]
+    biases: Mapping[int, float]
+    breakers: Sequence[bytes]
+
+
+def check_sampling(vocab: VocabHandle, options: SamplingOptions, n_ctx: int) -> Sampling:
+    """Raises `ValueError` and `TypeError` for options that cannot be used."""
+    given: dict[str, Any] = dict(options)
+    values = {name: given[name] for name in declared(SamplingOptions)}
+    if options["mirostat"] and options["adaptive_target"] is not None:
+        raise ValueError("mirostat and adaptive_target each choose the token; give only one")
+    for name, value in (_MIROSTAT_DEFAULTS if options["mirostat"] else _DEFAULTS).items():
+        if values[name] is None:
+            values[name] = value
+    values["seed"] = _engine_seed(options["seed"])
+    if options["temperature"] < _COLDEST:
+        values["temperature"] = 0.0
+    for window in ("repeat_last_n", "dry_penalty_last_n"):  # the engine allocates this many at once
+        values[window] = n_ctx if values[window] < 0 else min(values[window], n_ctx)
+    biases = _biases(vocab, values.pop("logit_bias") or {}, values.pop("ignore_eos"))
+    return Sampling(values, biases, _breakers(values.pop("dry_sequence_breakers")))
+
+
+def _engine_seed(seed: int | None) -> int:
+    """The engine's seeds have 32 bits, and the last of them means "random"."""
+    count = native.LLAMA_DEFAULT_SEED
+    if seed is None or seed == -1:
+        return secrets.randbelow(count)
+    if 0 <= seed < count:
+        return seed
+    return int.from_bytes(hashlib.sha256(b"%d" % seed).digest(), "little") % count
+
+
 class SamplerHandle(Handle[native.llamapy_sampler]):
-    """One request's samplers. Raises `ValueError` and `TypeError` for options that cannot be used."""
+    """One request's samplers."""
 
     what = "sampler"
 
-    def __init__(self, vocab: VocabHandle, options: SamplingOptions, n_ctx: int) -> None:
-        values: dict[str, Any] = {name: dict(options)[name] for name in declared(SamplingOptions)}
-        if options["mirostat"] and options["adaptive_target"] is not None:
-            raise ValueError("mirostat and adaptive_target each choose the token; give only one")
-        usual = (0, 1.0, 0.0) if options["mirostat"] else (40, 0.95, 0.05)
-        unset = dict(zip(("top_k", "top_p", "min_p"), usual, strict=True), adaptive_target=-1.0)
-        unset["seed"] = secrets.randbelow(native.LLAMA_DEFAULT_SEED)
-        values |= {name: value for name, value in unset.items() if values[name] is None}
-        if options["temperature"] < _COLDEST:
-            values["temperature"] = 0.0
-        for window in ("repeat_last_n", "dry_penalty_last_n"):  # the engine allocates this many at once
-            values[window] = n_ctx if values[window] < 0 else min(values[window], n_ctx)
-
-        biases = _biases(vocab, values.pop("logit_bias") or {}, values.pop("ignore_eos"))
-        breakers = _breakers(values.pop("dry_sequence_breakers"))
+    def __init__(self, vocab: VocabHandle, sampling: Sampling) -> None:
+        rows = [native.llama_logit_bias(token, bias) for token, bias in sampling.biases.items()]
         params = native.llamapy_sampling(
-            **values, biases=biases, n_biases=len(biases), breakers=breakers, n_breakers=len(breakers)
+            **sampling.values,
+            biases=(native.llama_logit_bias * len(rows))(*rows),
+            n_biases=len(rows),
+            breakers=(ctypes.c_char_p * len(sampling.breakers))(*sampling.breakers),
+            n_breakers=len(sampling.breakers),
         )
         new = native.llamapy_sampler_new
         super().__init__(new(vocab.pointer, params), native.llamapy_sampler_free, keep=[vocab.pointer])
@@ -116,9 +151,7 @@ def mask_pointer(mask: bytes | None) -> Any:
     return ctypes.cast(ctypes.c_char_p(mask), ctypes.POINTER(ctypes.c_uint32)) if mask else None
 
 
-def _biases(
-    vocab: VocabHandle, given: Mapping[int, float], ignore_eos: bool
-) -> "ctypes.Array[native.llama_logit_bias]":
+def _biases(vocab: VocabHandle, given: Mapping[int, float], ignore_eos: bool) -> dict[int, float]:
     biases = {
         vocab.check(token): bias if bias == -math.inf else number("a logit bias", bias, -_MAX_BIAS, _MAX_BIAS)
         for token, bias in given.items()
@@ -127,13 +160,13 @@ def _biases(
         biases |= dict.fromkeys(vocab.eog, -math.inf)
     if sum(bias == -math.inf for bias in biases.values()) == vocab.n_tokens:
         raise ValueError("logit_bias forbids every token")
-    return (native.llama_logit_bias * len(biases))(*(native.llama_logit_bias(*row) for row in biases.items()))
+    return biases
 
 
-def _breakers(given: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
+def _breakers(given: Sequence[str]) -> list[bytes]:
     breakers = [breaker.encode() for breaker in texts("a DRY sequence breaker", given)]
     if len(breakers) > _MAX_BREAKERS or any(not 0 < len(b) <= _MAX_BREAKER_BYTES or 0 in b for b in breakers):
         raise ValueError(
             f"dry_sequence_breakers takes up to {_MAX_BREAKERS} strings of 1 to {_MAX_BREAKER_BYTES} bytes"
         )
-    return (ctypes.c_char_p * len(breakers))(*breakers)
+    return breakers

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from .. import native
 from .._errors import Error
 from .._options import integer, text
-from . import process
+from . import marker_cuts, process
 from .accents import AccentStripper
 from .handle import borrow
 from .model import ModelHandle, constant_name
@@ -26,6 +26,7 @@ MAX_RUN = 250_000  # characters in a row that are all white space, or none of th
 # std::regex recurses for each character of a match, which spans at most two runs.
 _STACK_PER_CHARACTER = 1024
 _SHORT_TEXT = 128  # characters, which fit any thread's own stack
+_LONG_TEXT = 2**14  # characters. A shorter one cannot hold enough markers to be slow.
 _MIB = 2**20
 
 SPECIAL_TOKENS = ["bos", "eos", "eot", "sep", "nl", "pad", "mask"]
@@ -97,19 +98,44 @@ class VocabHandle:
         if isinstance(string, str) and len(string) > MAX_TEXT:
             raise ValueError(f"the text has {len(string):,} characters; the limit is {MAX_TEXT:,}")
         string = text("the text", string)
-        data = (self._strip_accents(string) if self._strip_accents else string).encode()
         if self.type == "none":
             raise Error("this model has no tokenizer")
         stack = self._stack_size(string)
+        if self._strip_accents:
+            string = self._strip_accents(string)
+        tokens = self._in_parts(string, parse_special, stack) if len(string) > _LONG_TEXT else None
+        if tokens is None:
+            tokens = self._at_once(string, add_special, parse_special, stack)
+        elif add_special:
+            frame = self._at_once("", True, False, 0)
+            n_before = 1 if self.add_bos or self.type == "wpm" else 0
+            tokens = frame[:n_before] + tokens + frame[n_before:]
+        if add_special and self.add_bos and tokens[:2] == [self.special["bos"]] * 2:
+            del tokens[0]  # the text brought its own
+        return tokens
+
+    def _at_once(self, string: str, add_special: bool, parse_special: bool, stack: int) -> list[int]:
+        data = string.encode()
         count = -(len(data) + 8)
         while count < 0:  # a negative count is the room needed
             out = (ctypes.c_int32 * -count)()
             count = native.llamapy_tokenize(
                 self.pointer, data, len(data), out, len(out), add_special, parse_special, stack
             )
-        tokens: list[int] = out[:count]
-        if add_special and self.add_bos and tokens[:2] == [self.special["bos"]] * 2:
-            del tokens[0]  # the text brought its own
+        return out[:count]
+
+    def _in_parts(self, string: str, parse_special: bool, stack: int) -> list[int] | None:
+        """None if the text has few markers, or if the engine does not find one where it was cut."""
+        markers = self.added | self.control | self.unknown if parse_special else self.added
+        parts = marker_cuts.parts(string, map(self.text, markers))
+        if len(parts) == 1:
+            return None
+        tokens = self._at_once(parts[0], False, parse_special, stack)
+        for part in parts[1:]:
+            more = self._at_once(part, False, parse_special, stack)
+            if more[0] != tokens.pop() or more[0] not in markers:
+                return None
+            tokens += more
         return tokens
 
     def _stack_size(self, string: str) -> int:

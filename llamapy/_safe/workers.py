@@ -26,7 +26,7 @@ from .devices import Backend, remote_lock
 _TIMEOUT = 3  # seconds
 _HELLO = struct.pack("<BQ24x", 14, 24)  # the command, the length of what follows, and no optional transports
 _ANSWER = struct.Struct("<QBBBx24x")  # its length, and the protocol's version
-_POLL = 0.05
+_POLL = 0.05  # seconds. The engine's one call never returns, and gives no sign that it has begun to listen.
 
 _connected: dict[str, list[Backend]] = {}
 
@@ -81,7 +81,7 @@ def connect(address: str) -> list[Backend]:
     _require_backend()
     process.claim_compute()
     endpoint = f"{_resolve(match[1])}:{int(match[2])}"
-    with process.setup_lock, remote_lock:
+    with process.setting_up(after_loads=True), remote_lock:
         check_reachable(endpoint)
         if endpoint not in _connected:
             with log.explained(DeviceError, f"cannot use the worker at {endpoint}"):

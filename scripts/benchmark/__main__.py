@@ -12,43 +12,15 @@ from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import llamapy
 
 from . import chart
 from . import workload as work
+from .cases import BARE, CASES, OURS, PEER, RELEASE, SERVER
 
-BARE, OURS, PEER, SERVER = "bare loop", "llamapy", "llama-cpp-python", "xllamacpp"
-PEER_FLASH = f"{PEER}, flash attention"
 _SETTLE = 0.05  # seconds, for the last contender's compute threads to stop spinning
-
-
-class Case(NamedTuple):
-    """The first contender is the baseline. `targets` are llamapy's least speed against each."""
-
-    title: str
-    unit: str
-    sets: int
-    rounds: int  # in each set
-    contenders: tuple[str, ...]
-    targets: dict[str, float]
-
-
-_ALL = (BARE, OURS, PEER, SERVER)
-CASES = {
-    "generate": Case("One stream", "tokens/s", 24, 8, _ALL, {BARE: 0.98}),
-    "stops": Case("One stream, with a stop string", "tokens/s", 8, 8, (BARE, OURS), {}),
-    "turns": Case("Two contexts in turn", "tokens/s", 8, 4, (BARE, OURS), {}),
-    "prompt": Case("Prompt of 512 tokens", "tokens/s", 24, 4, _ALL, {BARE: 0.98}),
-    "threads": Case("8 streams from threads", "tokens/s", 16, 4, _ALL, {BARE: 0.95}),
-    "tasks": Case("8 streams from asyncio", "tokens/s", 12, 4, (BARE, OURS), {BARE: 0.95}),
-    "schema": Case("Five-field schema", "tokens/s", 4, 2, (BARE, OURS, PEER), {BARE: 1.3}),
-    "shared": Case("16 requests, one 1,000-token system prompt", "s", 2, 1, (PEER, OURS, SERVER), {}),
-    "embed": Case(
-        "256 sentences, MiniLM", "texts/s", 8, 4, (PEER, OURS, PEER_FLASH), {PEER: 2.5, PEER_FLASH: 1}
-    ),
-}
 
 Timed = tuple[Any, float]  # a result, and its seconds
 Results = dict[str, dict[tuple[int, int], Timed]]  # by contender, and by set and round
@@ -58,15 +30,18 @@ class Process:
     def __init__(self, python: str, module: str, setup: work.Setup) -> None:
         self._command = [python, "-m", f"benchmark.{module}", json.dumps(asdict(setup))]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - lives as long as the process
-        self.start()
+        self._process: Any = None
 
-    def start(self) -> None:
-        pipe = subprocess.PIPE
-        self._process: Any = subprocess.Popen(
-            self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True
+    def _start(self) -> None:
+        pipe, folder = subprocess.PIPE, Path(__file__).parent  # where no checkout shadows the release
+        self._process = subprocess.Popen(
+            self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, cwd=folder.parent
         )
+        self._process.stdout.readline()  # it has loaded its model
 
     def ask(self, case: str) -> Timed:
+        if self._process is None:
+            self._start()
         time.sleep(_SETTLE)
         print(case, file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
@@ -76,25 +51,26 @@ class Process:
         return result, seconds
 
     def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
 
 
 def measure(name: str, processes: dict[str, Process], sets: int) -> Results:
     """Round 0 of a set only warms up. The order turns, so that drift favours nobody."""
     case = CASES[name]
-    results: Results = {contender: {} for contender in case.contenders}
+    everyone = case.regulars + case.guests
+    plays = {contender: case.variants.get(contender, (contender, name)) for contender in everyone}
+    results: Results = {contender: {} for contender in everyone}
     for number in range(sets):
         # Two processes of the same code can differ by 5% for as long as they live.
-        for contender in case.contenders[:2]:
-            processes[contender].stop()
-            processes[contender].start()
+        for process in {plays[contender][0] for contender in case.regulars}:
+            processes[process].stop()
         for turn in range(case.rounds + 1):
-            # Telling llamapy from the bare loop takes most of the time, so the peers play once in a set.
-            everyone = BARE not in case.contenders or turn == case.rounds or number == turn == 0
-            playing = case.contenders if everyone else case.contenders[:2]
+            playing = everyone if turn == case.rounds or number == turn == 0 else case.regulars
             for contender in playing[:: -1 if (number + turn) % 2 else 1]:
-                process, task = (PEER, "embed_flash") if contender == PEER_FLASH else (contender, name)
+                process, task = plays[contender]
                 timed = processes[process].ask(task)
                 if turn:
                     results[contender][number, turn] = timed
@@ -129,7 +105,7 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     for contender, rows in results.items():
         seconds, (count, _) = median(seconds for _, seconds in rows.values()), rows[max(rows)]
         figure = seconds if case.unit == "s" else median(speeds[contender].values())
-        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{summary(ratios(contender, case.contenders[0]))}"
+        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{summary(ratios(contender, case.regulars[0]))}"
         if name == "schema" and contender != BARE:
             each, tokens = 1000 * seconds / work.OBJECTS, count / work.OBJECTS
             line += f"  {each:.0f} ms and {tokens:.0f} tokens per object"
@@ -139,7 +115,11 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     for baseline, target in case.targets.items():
         line = f"{summary(ratios(OURS, baseline)).strip()} of {baseline}; target {target}"
         check(line, ratio(OURS, baseline) >= target, missed)
-    return {contender: ratio(contender, case.contenders[0]) for contender in case.contenders[1:]}
+    return {
+        contender: ratio(contender, case.regulars[0])
+        for contender in results
+        if contender not in (BARE, RELEASE)
+    }
 
 
 def check(line: str, met: bool, missed: list[str]) -> None:
@@ -157,7 +137,7 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
     for name, case in CASES.items():
         if name in arguments.cases:
             found = report(name, measure(name, processes, arguments.sets or case.sets), missed)
-            ratios |= {case.title: found} if BARE in case.contenders else {}
+            ratios |= {case.title: found} if BARE in case.regulars else {}
     if "overhead" in arguments.cases:
         early, late = processes[OURS].ask("overhead")[0]
         print(f"\nPython's time per token\n  {early:.0f} us from token 10, {late:.0f} us up to token 2,000")
@@ -175,6 +155,7 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--peer", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--release", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--xllamacpp", required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
@@ -190,6 +171,7 @@ def main() -> int:
     processes = {
         BARE: Process(sys.executable, "bare", setup),
         OURS: Process(sys.executable, "ours", setup),
+        RELEASE: Process(arguments.release, "ours", setup),
         PEER: Process(arguments.peer, "llama_cpp_python", setup),
         SERVER: Process(arguments.xllamacpp, "xllama", setup),
     }

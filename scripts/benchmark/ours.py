@@ -93,6 +93,10 @@ class Ours:
     def embed(self) -> int:
         return len(self._embedder.embed(work.SENTENCES))
 
+    def embed_threads(self) -> int:
+        with ThreadPoolExecutor(work.STREAMS) as pool:
+            return len(list(pool.map(self._embedder.embed, work.SENTENCES)))
+
     def memory(self) -> float:
         contexts, sizes = [], []
         with llamapy.Model(self._setup.small_model) as model:

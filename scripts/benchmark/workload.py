@@ -76,6 +76,7 @@ def serve(make: Callable[[Setup], Any]) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # engines print
     contender = make(Setup(**json.loads(sys.argv[1])))
+    print("ready", file=answers)
     for line in sys.stdin:
         case = getattr(contender, line.strip())
         start = time.perf_counter()

@@ -1,0 +1,1 @@
+"""From a name to placed weights: the hub, conversion, placement and fitting."""

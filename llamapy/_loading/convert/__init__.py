@@ -1,0 +1,96 @@
+"""Converts Hugging Face checkpoints to GGUF: exactly, or not at all."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from ..._atomic import atomic, scratch_beside
+from ..._safe import background
+from ..._safe.background import Progress
+from ..._safe.quantize import check_quant, quantize
+from . import bert, llama
+from .checkpoint import Checkpoint
+
+VERSION = 1  # part of a cached conversion's name: raise it when the output changes
+
+_ARCHITECTURES = {
+    "LlamaForCausalLM": ("llama", llama.describe),
+    **dict.fromkeys(("BertModel", "BertForSequenceClassification"), ("bert", bert.describe)),
+}
+_FLOAT_TYPES = {
+    "f32": (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),
+    "f16": (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "bf16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
+}
+# The engine adds these to float32 values, or multiplies by them, and has no other type for that.
+_ALWAYS_F32 = ("position_embd.", "token_types.", "cls.")
+
+
+def convert(folder: Path, target: Path, quant: str, name: str, progress: Progress | None) -> None:
+    """Write `target` atomically. Raises `LoadError`, naming whatever cannot be converted exactly."""
+    quant = check_quant(quant)
+    checkpoint = Checkpoint(folder)
+    if target.exists() and any(target.samefile(file) for file in checkpoint.files()):
+        raise ValueError(f"the output {target} is part of the input; name another file")
+    if quant in _FLOAT_TYPES:
+        with atomic(target) as scratch:
+            _write(checkpoint, scratch, quant, name, progress)
+        return
+
+    def half(start: float) -> Progress | None:
+        return progress and (lambda fraction: progress(start + fraction / 2))
+
+    with scratch_beside(target) as unquantized:
+        _write(checkpoint, unquantized, "f16", name, half(0))
+        quantize(unquantized, target, quant, False, half(0.5))
+
+
+def architecture_of(checkpoint: Checkpoint) -> str:
+    """Needs only config.json, so that a download can stop there. Raises `LoadError`."""
+    with checkpoint.reading():
+        stated: str = (checkpoint.config.get("architectures") or ["unnamed"])[0]
+        if stated not in _ARCHITECTURES:
+            checkpoint.refuse(f"the architecture {stated}")
+    return stated
+
+
+def _write(checkpoint: Checkpoint, path: Path, quant: str, name: str, progress: Progress | None) -> None:
+    architecture, describe = _ARCHITECTURES[architecture_of(checkpoint)]
+    with checkpoint.reading():
+        writer = gguf.GGUFWriter(path, architecture)
+        writer.add_name(name)
+        writer.add_file_type(_FLOAT_TYPES[quant][1])
+        tensors = describe(checkpoint, writer)
+
+    kinds = {}
+    for key, tensor in tensors.items():
+        exact = len(tensor.shape) == 1 or key.startswith(_ALWAYS_F32)
+        kinds[key] = kind = _FLOAT_TYPES["f32" if exact else quant][0]
+        size = math.prod(tensor.shape) * gguf.GGML_QUANT_SIZES[kind][1]
+        writer.add_tensor_info(key, tensor.shape, np.dtype(np.float32), size, raw_dtype=kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        assert writer.fout
+        file = writer.fout[0]
+        writer.write_padding(file, file.tell())
+        # One tensor is in memory at a time.
+        for done, (key, tensor) in enumerate(tensors.items(), 1):
+            values = tensor.read()
+            if (
+                kinds[key] == gguf.GGMLQuantizationType.F16
+                and np.abs(values).max() > np.finfo(np.float16).max
+            ):
+                checkpoint.refuse(f'{key} as f16, which its values overflow (quant="bf16" holds them)')
+            # Not `write_tensor_data`: it calls numpy's `tofile`, which loses a buffered write's error.
+            data = np.ascontiguousarray(gguf.quantize(values, kinds[key]))
+            file.write(data.data)
+            writer.write_padding(file, data.nbytes)
+            background.report(progress, done / len(tensors))
+    finally:
+        writer.close()

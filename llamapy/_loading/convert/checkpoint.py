@@ -1,0 +1,119 @@
+"""A folder of safetensors with its JSON files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ml_dtypes  # noqa: F401 - teaches numpy the bfloat16 that safetensors asks it for
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ..._errors import LoadError
+from ..._files import missing
+
+Array = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+
+    def then(self, change: Callable[[Array], Array]) -> Weight:
+        return Weight(self.shape, lambda: change(self.read()))
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        if not folder.exists():
+            raise missing(folder, "folder")
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise LoadError(f"{folder} is not a checkpoint: it has no config.json")
+        self.config: dict[str, Any] = self.json("config.json")
+
+    def files(self) -> list[Path]:
+        """Everything that a conversion may read."""
+        patterns = ("*.json", "*.safetensors", "*.jinja", "*/config.json", "additional_chat_templates/*")
+        return sorted(file for pattern in patterns for file in self.folder.glob(pattern))
+
+    def json(self, name: str) -> Any:
+        """The file's content, or an empty dict if there is no such file."""
+        path = self.folder / name
+        try:
+            return json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise LoadError(f"cannot convert {self.folder}: {name} is not valid JSON: {error}") from None
+
+    def refuse(self, what: str) -> NoReturn:
+        raise LoadError(
+            f"cannot convert {self.folder} exactly: llamapy does not handle {what}. "
+            "Use convert_hf_to_gguf.py from https://github.com/ggml-org/llama.cpp."
+        )
+
+    def require(self, settings: Mapping[str, Any], where: str, **allowed: tuple[Any, ...]) -> None:
+        """Refuse any of these settings that is stated, and is not one of its allowed values."""
+        for key, values in allowed.items():
+            if settings.get(key) is not None and settings[key] not in values:
+                self.refuse(f"{key}={settings[key]!r} in {where}")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Report files that lack a field, or have one of the wrong form, as a `LoadError`."""
+        try:
+            yield
+        except KeyError as error:
+            raise LoadError(f"cannot convert {self.folder}: its files lack the field {error}") from error
+        except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+            raise LoadError(f"cannot convert {self.folder}: its files are malformed: {error}") from error
+
+    def weights(self) -> dict[str, Weight]:
+        if "quantization_config" in self.config:
+            self.refuse("a checkpoint that is already quantized (quantization_config)")
+        index = self.json("model.safetensors.index.json")
+        if not index and not (self.folder / "model.safetensors").is_file():
+            self.refuse("weights that are not in model.safetensors or its shards")
+        found = {}
+        for name in sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]:
+            path = self.folder / Path(name).name
+            if not path.is_file():
+                raise missing(path, "shard")
+            try:
+                with safe_open(path, "numpy") as file:
+                    for key in file.keys():  # noqa: SIM118 - not a dict
+                        info = file.get_slice(key)
+                        if info.get_dtype() not in ("F32", "F16", "BF16") and not key.endswith(
+                            "position_ids"
+                        ):
+                            self.refuse(f"the type {info.get_dtype()} of {key}")
+                        found[key] = Weight(tuple(info.get_shape()), partial(_read, path, key))
+            except SafetensorError as error:
+                raise LoadError(f"cannot convert {path}: it is truncated or damaged: {error}") from None
+        return found
+
+    def rename(
+        self, weights: Mapping[str, Weight], new_name: Callable[[str], str | None]
+    ) -> dict[str, Weight]:
+        """Give each tensor its GGUF name, refusing one that has none."""
+        renamed = {}
+        for key, weight in weights.items():
+            stem, _, suffix = key.rpartition(".")
+            name = new_name(stem)
+            if name is None or suffix not in ("weight", "bias"):
+                self.refuse(f"the tensor {key}")
+            renamed[f"{name}.{suffix}"] = weight
+        return renamed
+
+
+def _read(path: Path, key: str) -> Array:
+    with safe_open(path, "numpy") as file:
+        return np.asarray(file.get_tensor(key), np.float32)

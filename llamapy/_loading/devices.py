@@ -1,0 +1,78 @@
+"""Lists devices, and finds those that a user names."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable
+
+from .._errors import DeviceError
+from .._safe import workers
+from .._safe.devices import Backend, Device, local, remote_lock
+
+DeviceLike = Device | str | int
+
+_GIB = 2**30
+
+
+def backends() -> list[Backend]:
+    """In the order of `devices()`."""
+    found = local()
+    return [*(b for b in found if b.is_gpu), *workers.connected(), *(b for b in found if not b.is_gpu)]
+
+
+def describe(backend: Backend) -> Device:
+    """Raises `DeviceError` for a worker that does not answer."""
+    if not backend.endpoint:
+        return backend.describe()
+    with remote_lock:
+        workers.check_reachable(backend.endpoint)
+        return backend.describe()
+
+
+def devices() -> list[Device]:
+    """This machine's GPUs, then connected workers' devices, then the CPU.
+
+    A worker that no longer answers keeps its place, and has no memory.
+    """
+    found = []
+    for backend in backends():
+        try:
+            found.append(describe(backend))
+        except DeviceError:
+            found.append(Device(backend.name, backend.endpoint or "", backend.kind, 0, 0))
+    return found
+
+
+def refusal(reason: str) -> DeviceError:
+    """An error that lists the devices."""
+    found = devices()
+    listed = ", ".join(f"{i}: {d.name} ({d.memory_free / _GIB:.1f} GiB free)" for i, d in enumerate(found))
+    message = f"{reason}. The devices are {listed}."
+    if not any(device.kind in ("gpu", "igpu") for device in found):
+        message += (
+            " This engine sees no GPU: reinstall llamapy with CMAKE_ARGS=-DGGML_CUDA=ON"
+            " (or GGML_METAL, GGML_VULKAN, GGML_HIP), or connect to a worker."
+        )
+    return DeviceError(message)
+
+
+def find(wanted: object) -> Backend:
+    """Raises `DeviceError` and `TypeError`."""
+    known = backends()
+    if isinstance(wanted, Device | str):
+        name = wanted.name if isinstance(wanted, Device) else wanted
+        found = [backend for backend in known if backend.name.lower() == name.lower()]
+    elif isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool):
+        found = [backend for index, backend in enumerate(known) if index == wanted]
+    else:
+        raise TypeError(f"a device is a Device, a name or an index, not {type(wanted).__name__}")
+    if not found:
+        raise refusal(f"there is no device {wanted!r}")
+    return found[0]
+
+
+def find_all(wanted: Iterable[object]) -> list[Backend]:
+    found = [find(each) for each in ([wanted] if isinstance(wanted, str) else wanted)]
+    if len({backend.name for backend in found}) < len(found):
+        raise refusal(f"a device is named twice in {[backend.name for backend in found]}")
+    return found

@@ -1,0 +1,115 @@
+"""How much memory a model and context need, found by letting the engine lay them out without allocating."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from .. import _host
+from .._errors import DeviceError, LoadError
+from .._options import resolve
+from .._safe import context_params
+from .._safe.background import Task
+from .._safe.context import ContextHandle, Memory
+from .._safe.context_params import CacheOptions, ComputeOptions
+from .._safe.gguf_file import GgufFile
+from .._safe.model import CPU, Layout, LoadOptions, ModelHandle
+from .devices import describe, refusal
+from .placement import PlacementOptions, names_gpus, plan
+
+_MARGIN_SHARE, _MAX_MARGIN = 0.05, 2**30  # of a GPU's memory, left for its driver and for pools that grow
+_MIB = 2**20
+
+
+def _dry(file: GgufFile, layout: Layout, options: LoadOptions) -> closing[ModelHandle]:
+    return closing(ModelHandle(file, layout, options, Task(), dry=True))
+
+
+def is_loadable(path: Path) -> bool:
+    """Whether the file itself is sound, as far as the engine can tell without reading the weights."""
+    try:
+        with _dry(GgufFile(path), Layout(), resolve(LoadOptions, {})):
+            return True
+    except LoadError:
+        return False
+
+
+def measure(file: GgufFile, layout: Layout, load: LoadOptions, cache: CacheOptions) -> dict[str, Memory]:
+    """Bytes by device, with one context: an embedder's, if the model does not generate."""
+    with _dry(file, layout, load) as model:
+        if context_params.generates(model):
+            params = context_params.for_generation(model, cache)
+        else:
+            size = context_params.embedding_length(model, cache["n_ctx"])
+            compute: ComputeOptions = {"n_threads": None, "flash_attn": cache["flash_attn"]}
+            params = context_params.for_embedding(model, compute, "mean", size)
+        with closing(ContextHandle(model, params)) as context:
+            return context.memory
+
+
+def choose_layout(
+    file: GgufFile, options: PlacementOptions, load: LoadOptions, cache: CacheOptions | None = None
+) -> Layout:
+    """Settle "auto", leaving room for a context with `cache`. Raises `DeviceError`."""
+    if load["vocab_only"]:
+        if names_gpus(options) or options["n_gpu_layers"] not in ("auto", 0) or options["tensor_overrides"]:
+            raise refusal("vocab_only=True loads no weights to place")
+        return Layout()
+    layout = plan(file, options)
+    if options["n_gpu_layers"] != "auto" or not layout.n_gpu_layers:
+        return layout
+
+    cache = cache or resolve(CacheOptions, {})
+    cache = {**cache, "n_ctx": options["fit_ctx"] or cache["n_ctx"]}
+    found = [describe(gpu) for gpu in layout.gpus]
+    room = {d.name: d.memory_free - min(int(d.memory_total * _MARGIN_SHARE), _MAX_MARGIN) for d in found}
+    room["+".join(room)] = sum(room.values())  # a tensor split's one virtual device
+
+    @functools.cache
+    def overflows(count: int) -> bool:
+        needed = measure(file, replace(layout, n_gpu_layers=count), load, cache)
+        return any(memory.total > room[name] for name, memory in needed.items() if name != CPU)
+
+    if not overflows(layout.n_gpu_layers):
+        return layout
+    with _dry(file, Layout(), load) as model:
+        count = bisect.bisect_left(range(1, model.n_layer + 2), True, key=overflows)
+    if count:
+        return replace(layout, n_gpu_layers=count)
+    if names_gpus(options):
+        raise refusal("not one layer, with room for a context, fits the free memory of the GPUs asked for")
+    return plan(file, {**options, "n_gpu_layers": 0})
+
+
+def _check_host(what: str, needed: int) -> None:
+    """Linux grants more memory than it has, and ends the process when that is touched."""
+    if needed > (available := _host.available_memory()):
+        raise DeviceError(
+            f"{what} needs {needed // _MIB:,} MiB of main memory, but {available // _MIB:,} MiB are available"
+        )
+
+
+def check_weights_fit(file: GgufFile, layout: Layout, options: LoadOptions) -> None:
+    """Raises `DeviceError`. Mapped weights can be paged out, and so always fit."""
+    size = sum(tensor.size for tensor in file.tensors.values())
+    mapped = options["mmap"] and not options["mlock"]
+    if not options["vocab_only"] and not mapped and size > _host.available_memory():
+        _check_host("the model", measure(file, layout, options, resolve(CacheOptions, {}))[CPU].weights)
+
+
+def open_context(model: ModelHandle, params: context_params.Params) -> ContextHandle:
+    """Raises `DeviceError` if the context does not fit in memory."""
+    # Generous, in floats: keys and values, attention scores and masks, and recurrent state.
+    per_token = 4 * model.n_layer * model.n_embd + params.n_ubatch * (model.n_head + 2)
+    bound = 4 * (params.n_ctx * per_token + params.n_seq_max * model.n_layer * model.n_embd * 512)
+    if bound > _host.available_memory():
+        with (
+            _dry(model.file, model.layout, model.options) as dry,
+            closing(ContextHandle(dry, params)) as trial,
+        ):
+            needed = trial.memory.get(CPU, Memory())
+        _check_host(f"a context with n_ctx={params.n_ctx}", needed.cache + needed.compute)
+    return ContextHandle(model, params)

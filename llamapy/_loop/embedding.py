@@ -1,0 +1,147 @@
+"""An embedder's loop. It has no cache to schedule, so a step is a batch of whole texts, from any callers."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._safe.batch import BatchHandle, Segment
+from .._safe.context import ContextHandle
+from .._safe.token_types import TokenTypes
+from .loop import Loop
+from .outputs import Output
+
+Vectors = NDArray[np.float32]
+
+# Attention spans a whole batch, so on a CPU the cost per token is least at about this many.
+_CPU_BATCH = 256
+_PATIENCE = 0.25  # of the last step's time, spent at most in waiting for callers who are about to come back
+_MAX_WAIT = 0.005  # seconds
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedRequest:
+    """Texts as tokens. In pairs for a cross-encoder, each document starts at `document_start`."""
+
+    texts: list[list[int]]
+    document_start: int = 0
+
+
+class EmbeddingOutput(Output):
+    """With `reports`, the fraction done goes to the outbox after each step."""
+
+    def __init__(self, request: EmbedRequest, dim: int, reports: bool) -> None:
+        super().__init__()
+        self.request = request
+        self.vectors: Vectors = np.zeros((len(request.texts), dim), np.float32)
+        # A text without tokens is never evaluated, and so keeps its zeros.
+        self.rows = [row for row, tokens in enumerate(request.texts) if tokens]
+        self.n_done = 0
+        self.reports = reports
+        if not self.rows:
+            self.finish()
+
+
+class _Text(NamedTuple):
+    output: EmbeddingOutput
+    row: int
+    tokens: list[int]
+
+
+class EmbeddingLoop(Loop[EmbeddingOutput]):
+    """Requests take turns at the front, so a short one never waits for all of a long one."""
+
+    what = "embedder"
+
+    def __init__(self, context: ContextHandle, types: TokenTypes | None, n_threads: int | None) -> None:
+        super().__init__(context, BatchHandle(context), n_threads)
+        self._types = types
+        self._batch_tokens = context.n_ctx if context.on_gpu else min(context.n_ctx, _CPU_BATCH)
+        self._waiting: OrderedDict[EmbeddingOutput, None] = OrderedDict()
+        self._n_callers = 0  # who were in the last step or came during it
+        self._callers_due = 0.0  # when those whom it answered should be back, if they are coming
+        self._arrived = threading.Lock()  # released by each arrival
+
+    def _step(self, n_threads: int) -> None:
+        texts, is_full = self._next_batch()
+        if not is_full and len(self._waiting) < self._n_callers and self._wait_for_arrival():
+            return
+        began = time.monotonic()
+        outputs = dict.fromkeys(text.output for text in texts)
+        self._abortable = outputs
+        try:
+            vectors = self._evaluate(texts, n_threads)
+        finally:
+            self._abortable = ()
+        if vectors is None:  # it was aborted
+            return
+        now = time.monotonic()
+        self._n_callers = len(self._waiting) + len(self._arrivals)
+        self._callers_due = now + min(_MAX_WAIT, _PATIENCE * (now - began))
+        for text, vector in zip(texts, vectors, strict=True):
+            text.output.vectors[text.row] = vector
+            text.output.n_done += 1
+        for output in outputs:
+            self._deliver(output)
+
+    def _next_batch(self) -> tuple[list[_Text], bool]:
+        """The texts, and whether any were left out for lack of room."""
+        texts: list[_Text] = []
+        n_tokens = 0
+        for output in self._waiting:
+            for index in range(output.n_done, len(output.rows)):
+                row = output.rows[index]
+                tokens = output.request.texts[row]
+                n_tokens += len(tokens)
+                if texts and (n_tokens > self._batch_tokens or len(texts) == self.context.n_seq_max):
+                    return texts, True
+                texts.append(_Text(output, row, tokens))
+        return texts, False
+
+    def _wait_for_arrival(self) -> bool:
+        """Threads that embed one text after another come back together, if the first does not start alone."""
+        return self._arrived.acquire(timeout=max(0, self._callers_due - time.monotonic()))
+
+    def _evaluate(self, texts: list[_Text], n_threads: int) -> list[Vectors] | None:
+        segments = [Segment(seq, 0, text.tokens, len(text.tokens)) for seq, text in enumerate(texts)]
+        inputs = None
+        if self._types:
+            rows = [self._types.embeddings(text.tokens, text.output.request.document_start) for text in texts]
+            inputs = np.concatenate(rows)
+        self.context.set_threads(n_threads)
+        self.context.clear(range(self.context.n_seq_max))
+        if self._batch.run(segments, embeddings=inputs) is None:
+            return None
+        return [self.context.pooled(seq, text.output.vectors.shape[1]) for seq, text in enumerate(texts)]
+
+    def _deliver(self, output: EmbeddingOutput) -> None:
+        if output.reports:
+            output.outbox.put(output.n_done / len(output.rows))
+            self._updated.append(output)
+        if output.n_done == len(output.rows):
+            self._finish(output)
+        else:
+            self._waiting.move_to_end(output)
+
+    def _add(self, output: EmbeddingOutput) -> None:
+        self._waiting[output] = None
+
+    def _remove(self, output: EmbeddingOutput) -> None:
+        del self._waiting[output]
+
+    def _n_waiting(self) -> int:
+        return len(self._waiting)
+
+    def _on_arrival(self) -> None:
+        with suppress(RuntimeError):  # an earlier arrival has not been seen yet
+            self._arrived.release()
+
+    def _reset(self) -> None:
+        self._waiting.clear()

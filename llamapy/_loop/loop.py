@@ -1,0 +1,184 @@
+"""What the loops of contexts and embedders share: a queue, a thread while there is work, and closing."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import ClassVar, Generic, TypeVar
+
+from .._errors import ClosedError, Error, QueueFullError
+from .._safe import process
+from .._safe.batch import BatchHandle
+from .._safe.compute import ComputeTask
+from .._safe.context import ContextHandle
+from . import cores
+from .outbox import wake
+from .outputs import Output
+
+_O = TypeVar("_O", bound=Output)
+
+MAX_QUEUE = 65_536  # requests that wait on one loop
+
+
+class Loop(ABC, Generic[_O]):
+    """Owns `context`. Its public methods may be called from any thread, and the rest run on its own."""
+
+    what: ClassVar[str]
+
+    def __init__(self, context: ContextHandle, batch: BatchHandle, n_threads: int | None) -> None:
+        self.context = context
+        self.closed = False
+        self._batch, self._n_threads = batch, n_threads
+        # Appending to a deque takes no lock, so a finalizer may cancel.
+        self._arrivals: deque[_O] = deque()
+        self._cancellations: deque[_O] = deque()
+        self._starting = threading.RLock()
+        self._task: ComputeTask | None = None
+        self._unfinished: dict[_O, None] = {}
+        self._abortable: Collection[_O] = ()  # those in the batch under way, if it is worth aborting
+        self._updated: list[_O] = []  # those that may have something new in their outbox
+        process.close_at_exit(self)
+
+    @abstractmethod
+    def _add(self, output: _O) -> None: ...
+
+    @abstractmethod
+    def _remove(self, output: _O) -> None: ...
+
+    @abstractmethod
+    def _step(self, n_threads: int) -> None: ...
+
+    @abstractmethod
+    def _n_waiting(self) -> int: ...
+
+    @abstractmethod
+    def _on_arrival(self) -> None:
+        """Called on the submitter's thread."""
+
+    @abstractmethod
+    def _reset(self) -> None:
+        """Forget all requests, and trust nothing in the cache."""
+
+    def check_open(self) -> None:
+        if self.closed:
+            process.raise_closed(self.what)
+
+    def submit(self, output: _O) -> None:
+        """Raises `ClosedError` and `QueueFullError`."""
+        process.claim_compute()
+        with self._starting:
+            self.check_open()
+            if self._is_own_thread():
+                raise Error("a hook cannot use its own context, which is waiting for the hook")
+            if output.done:
+                return
+            if self._n_waiting() + len(self._arrivals) >= MAX_QUEUE:
+                raise QueueFullError(f"{MAX_QUEUE:,} requests are already waiting on this {self.what}")
+            self._task = self._task or ComputeTask(self._serve)
+            self._arrivals.append(output)
+        self._on_arrival()
+
+    def cancel(self, output: _O) -> None:
+        if output.done or output.cancelled:
+            return
+        output.cancelled = True
+        self._cancellations.append(output)
+        self._batch.end_burst()
+        abortable = self._abortable
+        if output in abortable and all(each.cancelled for each in abortable):
+            self._batch.cancel()
+
+    def complete(self, output: _O, on_item: Callable[[float], None] | None = None) -> None:
+        """Submit a request and wait for it. If the wait is interrupted, the request is cancelled."""
+        try:
+            self.submit(output)
+            while (item := output.outbox.take()) is not None:
+                if on_item:
+                    on_item(item)
+        finally:
+            self.cancel(output)
+        output.raise_failure(self.what)
+
+    async def acomplete(self, output: _O, on_item: Callable[[float], None] | None = None) -> None:
+        try:
+            self.submit(output)
+            while (item := await output.outbox.atake()) is not None:
+                if on_item:
+                    on_item(item)
+        finally:
+            self.cancel(output)
+        output.raise_failure(self.what)
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait until there is no work left."""
+        task = self._task
+        if task and not self._is_own_thread():
+            task.join(timeout)
+
+    def close(self) -> None:
+        self.closed = True
+        self._batch.cancel()
+        try:
+            self.join(process.EXIT_GRACE if process.exiting else None)
+        finally:
+            self._batch.close()
+            self.context.close()
+
+    def _is_own_thread(self) -> bool:
+        task = self._task
+        return task is not None and task.thread is threading.current_thread()
+
+    def _serve(self) -> None:
+        while self._has_arrivals():
+            with cores.sharing(self._n_threads) as n_threads:
+                while self._arrivals or self._unfinished:
+                    self._take_step(n_threads())
+
+    def _has_arrivals(self) -> bool:
+        """If there are none, the next request starts another task."""
+        with self._starting:
+            if not self._is_own_thread():  # Ctrl-C came while the task was being started
+                return False
+            if not self._arrivals:
+                self._task = None
+            return bool(self._arrivals)
+
+    def _take_step(self, n_threads: int) -> None:
+        try:
+            self._receive()
+            if self.closed:
+                raise ClosedError
+            if self._unfinished:
+                self._step(n_threads)
+        except BaseException as error:
+            self._fail_all(ClosedError() if self.closed else error)
+        wake([output.outbox for output in self._updated])
+        self._updated.clear()
+
+    def _receive(self) -> None:
+        for _ in range(len(self._arrivals)):
+            output = self._arrivals.popleft()
+            self._unfinished[output] = None
+            self._add(output)
+            if output.cancelled:
+                self._finish(output)
+        for _ in range(len(self._cancellations)):
+            output = self._cancellations.popleft()
+            if output in self._unfinished:
+                self._finish(output)
+
+    def _finish(self, output: _O, error: BaseException | None = None) -> None:
+        self._remove(output)
+        del self._unfinished[output]
+        output.finish(error)
+        self._updated.append(output)
+
+    def _fail_all(self, error: BaseException) -> None:
+        """After a close, or a failure that no one request caused, leave nobody waiting."""
+        self._reset()
+        failed, self._unfinished = self._unfinished, {}
+        for output in failed:
+            output.finish(error)
+        self._updated += failed

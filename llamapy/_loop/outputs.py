@@ -1,0 +1,206 @@
+"""The caller's side of a request: it takes each step's result, and makes what the caller reads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from .._errors import ClosedError, GrammarError
+from .._reply.parser import ReplyParser
+from .._reply.spec import ReplySpec
+from .._safe import process
+from .._safe.vocab import VocabHandle
+from .outbox import Outbox
+from .requests import GenerateRequest, Logits, LoopRequest, ScoreRequest
+from .results import Chunk, Completion, FinishReason, Logprob, Timings, Usage
+from .step import Result, Sample
+
+
+class Output:
+    """The loop's thread fills it and finishes it. The caller waits on `outbox`."""
+
+    def __init__(self) -> None:
+        self.outbox = Outbox()
+        self.on_finish: Callable[[None], None] | None = None
+        self.cancelled = False  # the one attribute that other threads set
+        self.done = False
+        self.error: BaseException | None = None
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.error = error
+        self.done = True
+        self.outbox.put(None)
+        if self.on_finish:
+            self.on_finish(None)
+
+    def raise_failure(self, owner: str = "context") -> None:
+        if isinstance(self.error, ClosedError):
+            process.raise_closed(owner)
+        if self.error:
+            raise self.error
+
+
+class RequestOutput(Output):
+    """For a request whose first result is all that there is to wait for."""
+
+    def __init__(self, request: LoopRequest) -> None:
+        super().__init__()
+        self.request = request
+
+    def start(self, n_cached: int) -> None:
+        """The request has left the queue, and that many of its tokens were in the cache."""
+
+    def add(self, result: Result) -> bool:
+        """Returns whether the request has ended."""
+        return True
+
+
+class EvaluationOutput(RequestOutput):
+    logits: Logits
+    state: bytearray | None = None
+
+    def add(self, result: Result) -> bool:
+        if result.logits:
+            self.logits, self.state = result.logits, result.state
+        return result.logits is not None
+
+
+class ScoreOutput(RequestOutput):
+    def __init__(self, request: ScoreRequest) -> None:
+        super().__init__(request)
+        self.logprobs: list[float] = []
+        self._n_targets = len(request.targets)
+        if not request.targets:
+            self.finish()
+
+    def add(self, result: Result) -> bool:
+        self.logprobs += result.scores
+        return len(self.logprobs) == self._n_targets
+
+
+class GenerationOutput(RequestOutput):
+    """Turns tokens into chunks. With `streaming`, each goes to the outbox.
+
+    The request's last tokens, after the first `n_prompt`, are those with which its grammar forces the reply
+    to open. If the reply ends with them, the output is done from the start.
+    """
+
+    def __init__(
+        self, request: GenerateRequest, n_prompt: int, spec: ReplySpec, vocab: VocabHandle, streaming: bool
+    ) -> None:
+        super().__init__(request)
+        self._spec, self._vocab, self._streaming = spec, vocab, streaming
+        self._parser = ReplyParser(spec.syntax)
+        self._has_logprobs = request.logprobs is not None
+        self._chunks: list[Chunk] = []
+        self._n_prompt = n_prompt
+        self._n_cached = 0
+        self._made_at = time.perf_counter()
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
+        self._ended_at: float | None = None
+        self._n_wanted: int | None = None  # how many chunks there were when the reader stopped
+
+        opening = request.tokens[n_prompt:]
+        self._tokens_left = len(opening) + request.max_tokens
+        grammar = request.grammar
+        complete = grammar is not None and grammar.complete and opening == grammar.opening
+        if opening or complete or not self._tokens_left:
+            ended = self._add_sample(Sample(opening, ends_reply=complete))
+            if ended:
+                self.finish()
+
+    @property
+    def has_started(self) -> bool:
+        return self._started_at is not None
+
+    def start(self, n_cached: int) -> None:
+        self._n_cached = min(n_cached, self._n_prompt)
+        self._started_at = time.perf_counter()
+
+    def add(self, result: Result) -> bool:
+        if result.samples and self._first_token_at is None:
+            self._first_token_at = time.perf_counter()
+        return any(map(self._add_sample, result.samples))
+
+    def _add_sample(self, sample: Sample) -> bool:
+        tokens = sample.tokens[: self._tokens_left]
+        self._tokens_left -= len(tokens)
+        for token in tokens:
+            self._parser.feed(self._vocab.piece(token), is_control=token in self._vocab.control)
+        reason: FinishReason | None = None
+        if self._parser.stopped or (sample.ends_reply and len(tokens) == len(sample.tokens)):
+            reason = "stop"
+        elif not self._tokens_left:
+            reason = "length"
+        self._send(tokens, sample.logprob, reason)
+        return reason is not None
+
+    def _send(self, tokens: list[int], logprob: Logprob | None, reason: FinishReason | None) -> None:
+        calls = []
+        if reason:
+            calls = self._parser.finish()
+            if self._parser.stopped:  # the last bytes can complete a stop string
+                reason = "stop"
+            if calls and reason == "stop":
+                reason = "tool_calls"
+            self._ended_at = time.perf_counter()  # before the reader can see the last chunk
+        text, reasoning = self._parser.take()
+        logprobs = None
+        if self._has_logprobs:
+            logprobs = [logprob] if logprob else []
+        chunk = Chunk(text, tokens, reasoning, logprobs, calls, reason)
+        self._chunks.append(chunk)
+        if self._streaming:
+            self.outbox.put(chunk)
+
+    def stop(self) -> None:
+        """On the reader's thread: leave whatever is still to come out of `so_far`."""
+        if self._n_wanted is None:
+            self._n_wanted = len(self._chunks)
+            self._ended_at = self._ended_at or time.perf_counter()
+
+    def so_far(self) -> Completion[Any]:
+        """What has been made, on any thread and at any time. It is not parsed."""
+        chunks = self._chunks[: self._n_wanted]
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        logprobs = [logprob for chunk in chunks for logprob in chunk.logprobs or ()]
+        return Completion(
+            text="".join(chunk.text for chunk in chunks),
+            tokens=tokens,
+            finish_reason=(chunks[-1].finish_reason if chunks else None) or "cancelled",
+            usage=Usage(self._n_prompt, self._n_cached, len(tokens)),
+            timings=self._timings(),
+            logprobs=logprobs if self._has_logprobs else None,
+            parsed=None,
+            tool_calls=chunks[-1].tool_calls if chunks else [],
+            reasoning="".join(chunk.reasoning for chunk in chunks) or None,
+        )
+
+    def _timings(self) -> Timings:
+        ended = self._ended_at or time.perf_counter()
+        first_token = min(self._first_token_at or ended, ended)
+        started = min(self._started_at or first_token, first_token)
+        return Timings(started - self._made_at, first_token - started, ended - first_token)
+
+    def parsed(self, completion: Completion[Any]) -> Completion[Any]:
+        """With the value of a reply to a schema. Users' validators run here, so not on the loop's thread.
+
+        Raises `GrammarError`.
+        """
+        schema = self._spec.schema
+        if not schema or completion.finish_reason != "stop" or self._parser.stopped:
+            return completion
+        try:
+            return replace(completion, parsed=schema.parse(completion.text))
+        except (ValueError, RecursionError) as cause:
+            error = GrammarError(f"the reply {completion.text!r} is refused by its schema: {cause}")
+            error.completion = completion
+            raise error from cause
+
+    def completion(self) -> Completion[Any]:
+        """The reply of a finished request. Raises what the request failed with."""
+        self.raise_failure()
+        return self.parsed(self.so_far())

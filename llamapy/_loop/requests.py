@@ -1,0 +1,79 @@
+"""What callers ask of a context. A request is plain data, already checked, and never changes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from .._reply.constraint import Grammar
+    from .._safe.adapter import AdapterHandle
+    from .._safe.sampler import Sampling
+
+
+class Pin:
+    """While one of these is alive, the tokens of the request that carried it are the last to be evicted."""
+
+
+class Logits(NamedTuple):
+    """A row of logits, and the name of the adapters under which it was computed."""
+
+    values: NDArray[np.float32]
+    adapters: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoopRequest:
+    """Wants `tokens` in the cache. `logits`, if known, are those that follow them."""
+
+    tokens: list[int]
+    logits: Logits | None = None
+    cache_prompt: bool = True
+    pin: Pin | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GenerateRequest(LoopRequest):
+    """Adds up to `max_tokens`.
+
+    With `n_keep`, a full context drops old tokens, but not that many at the start.
+    """
+
+    max_tokens: int
+    sampling: Sampling
+    grammar: Grammar | None = None
+    logprobs: int | None = None
+    n_keep: int | None = None
+    allows_bursts: bool = True  # whether several tokens may be sampled before Python sees any
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EvaluateRequest(LoopRequest):
+    """Wants the logits after the tokens. `state` is the engine's for them, to try before evaluating them."""
+
+    state: memoryview | None = None
+    exports_state: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScoreRequest(LoopRequest):
+    """Wants the log-probabilities of `targets`. The last follows the last token, and so on backwards."""
+
+    targets: list[int]
+
+    @property
+    def first_scored(self) -> int:
+        """The position whose logits give the first target's."""
+        return len(self.tokens) - len(self.targets)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AdaptRequest(LoopRequest):
+    """Changes the adapters, after all earlier requests and before all later ones. It has no tokens."""
+
+    scales: Mapping[AdapterHandle, float]
+    name: str

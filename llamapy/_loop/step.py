@@ -1,0 +1,107 @@
+"""What the scheduler tells the runner, and what the runner answers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .requests import Logits, LoopRequest
+from .results import Logprob
+
+
+@dataclass(frozen=True)
+class Limits:
+    """All that the scheduler knows of a context."""
+
+    n_ctx: int
+    max_length: int  # of one sequence
+    n_seq_max: int
+    n_batch: int
+    n_ubatch: int
+    n_scored: int  # rows of logits that a step may hold for scoring
+    on_gpu: bool = False
+    rewinds: bool = True  # False for recurrent state, which exists only as of its last token
+    window: int = 0  # of sliding-window attention
+
+
+class Trim(NamedTuple):
+    """Keep a sequence's first `length` tokens."""
+
+    seq: int
+    length: int
+
+
+class Copy(NamedTuple):
+    """Let the empty sequence `seq` share all of `source`'s cells."""
+
+    seq: int
+    source: int
+
+
+class Restore(NamedTuple):
+    """Fill the empty sequence `seq` from the exported state of `length` tokens."""
+
+    seq: int
+    state: memoryview
+    length: int
+
+
+Edit = Trim | Copy | Restore
+
+
+class Entry(NamedTuple):
+    """One request's part of a step.
+
+    It has no tokens if the cache holds them all, and its logits are known.
+    """
+
+    request: LoopRequest
+    seq: int
+    start: int
+    tokens: list[int]
+    n_logits: int  # how many of the last tokens need logits
+    is_last: bool  # whether the request has no tokens after these
+
+
+@dataclass(slots=True)
+class Step:
+    """Edits to the cache, in order, and then a batch.
+
+    With `max_steps` above 1, the runner may go on in a burst, feeding back the tokens that it samples.
+    """
+
+    edits: list[Edit]
+    entries: list[Entry]
+    max_steps: int
+    started: Mapping[LoopRequest, int]  # those that run for the first time, and how many tokens were cached
+
+
+class Sample(NamedTuple):
+    """A sampled token, with those that a constraint forces after it. One that ends a reply is left out."""
+
+    tokens: list[int]
+    logprob: Logprob | None = None
+    ends_reply: bool = False
+
+
+@dataclass(slots=True)
+class Result:
+    """What came of one entry. An `error` comes after any samples."""
+
+    cached: Sequence[int] = ()  # the tokens that joined the cache: the entry's, and any fed back
+    samples: list[Sample] = field(default_factory=list)
+    logits: Logits | None = None
+    state: bytearray | None = None
+    scores: Sequence[float] = ()
+    error: BaseException | None = None
+
+
+@dataclass(slots=True)
+class StepResult:
+    """An entry without a result was not run, and will be scheduled again."""
+
+    results: dict[LoopRequest, Result] = field(default_factory=dict)
+    emptied: Collection[int] = ()  # sequences for which an edit failed
+    interrupted: bool = False  # the cache may hold any part of the batch
+    window_starts: Sequence[float] = ()  # by sequence, the oldest position that a sliding window still has

@@ -1,0 +1,81 @@
+"""A model's vocabulary and chat template, as the means to make its prompts."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+
+from .._errors import TemplateError
+from .._reply.constraint import Lexicon
+from .._safe.vocab import VocabHandle
+from .markers import Markers
+from .template import ChatTemplate, Pieces
+
+_TEMPLATE_KEY = "tokenizer.chat_template"
+
+
+class Encoder:
+    """A model and its contexts share one. It works while any of them is open."""
+
+    def __init__(self, vocab: VocabHandle, metadata: Mapping[str, str], template: str | None) -> None:
+        self.vocab = vocab
+        self.source = metadata.get(_TEMPLATE_KEY) if template is None else template
+        self._tool_source = metadata.get(f"{_TEMPLATE_KEY}.tool_use") if template is None else None
+        self._compiled: dict[str, ChatTemplate] = {}
+
+    @functools.cached_property
+    def controls(self) -> dict[str, int]:
+        """Each control token by its marker."""
+        return {self.vocab.text(token): token for token in sorted(self.vocab.control | self.vocab.unknown)}
+
+    @functools.cached_property
+    def _markers(self) -> dict[str, int]:
+        """What only the template may write: control tokens, and added ones that it uses, such as <think>."""
+        added = {self.vocab.text(token): token for token in sorted(self.vocab.added)}
+        sources = f"{self.source} {self._tool_source}"
+        used = (marker for marker in added if re.fullmatch(r"<.+>|\[.+\]", marker) and marker in sources)
+        return self.controls | {marker: added[marker] for marker in used}
+
+    @functools.cached_property
+    def _reserved(self) -> frozenset[int]:
+        return frozenset(self._markers.values()) - self.vocab.unknown
+
+    @functools.cached_property
+    def lexicon(self) -> Lexicon:
+        vocab = self.vocab
+        pieces = [vocab.piece(token) for token in range(vocab.n_tokens)]
+        return Lexicon(pieces, vocab.control | vocab.unknown | vocab.eog, vocab.eog, vocab.continuation)
+
+    def template(self, with_tools: bool) -> ChatTemplate:
+        source = (self._tool_source if with_tools else None) or self.source
+        if not source:
+            raise TemplateError(
+                "this model has no chat template; give it one with chat_template=, or pass text"
+            )
+        if source not in self._compiled:
+            ids = {name: self.vocab.special[name] for name in ("bos", "eos", "pad", "sep", "mask")}
+            ids["unk"] = min(self.vocab.unknown, default=None)
+            special = {f"{name}_token": self.vocab.text(id) for name, id in ids.items() if id is not None}
+            self._compiled[source] = ChatTemplate(source, Markers(self._markers), special)
+        return self._compiled[source]
+
+    def raw(self, text: str) -> list[int]:
+        """The start of a text, in which markers are control tokens."""
+        tokens = self.vocab.tokenize(text, True, True)
+        if self.vocab.add_eos and tokens[-1:] == [self.vocab.special["eos"]]:
+            del tokens[-1]  # it would tell the model that the text is over
+        return tokens if text else []
+
+    def encode(self, pieces: Pieces) -> list[int]:
+        """The template's markers become control tokens, and nothing else can."""
+        tokens: list[int] = []
+        for text, marker in pieces:
+            control = None if marker is None else self._markers[marker]
+            if tokens and tokens[-1] in self.vocab.strip_after:
+                text = text.lstrip()
+            if control in self.vocab.strip_before:
+                text = text.rstrip()
+            tokens += self.vocab.plain(text, self._reserved) if text else ()
+            tokens += () if control is None else (control,)
+        return tokens

@@ -1,0 +1,145 @@
+"""Keeps a reply inside a grammar, with llguidance, which is loaded only by those who use it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
+
+from .._errors import GrammarError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+# These bound the work of one step. A request that passes one fails alone.
+MAX_ALTERNATIVES = 50_000  # that are open at one point of a reply
+MAX_STEP_ITEMS = 2_000_000  # of the parser's, for one token
+MAX_STATES = 250_000  # of the lexer. Each byte of forced text can take one.
+
+_SPECIAL = b"\xff"  # marks a token that no text in a grammar can match
+_CACHED_GRAMMARS = 8
+_IN_OUR_WORDS = {
+    r"Current row has \d+ items": f"more than {MAX_ALTERNATIVES:,} alternatives are open at once",
+    r"[Tt]oo many items": f"one token takes more than {MAX_STEP_ITEMS:,} steps of parsing",
+    r"symbols\.len\(\)|grammar size|too big": "it is too large: the limit is about 65,000 rules",
+    r"[Tt]oo many (expressions|states)|fuel|lexer error|Lexer error|panic": (
+        f"it is too complex, or forces too long a text: the limit is {MAX_STATES:,} states"
+    ),
+}
+
+
+class Lexicon:
+    """A vocabulary as llguidance wants it. Slow to build, so a model keeps one. Raises `GrammarError`."""
+
+    def __init__(
+        self,
+        pieces: Sequence[bytes],
+        special: Collection[int],
+        ends: Collection[int],
+        tokenize: Callable[[bytes], list[int]],
+    ) -> None:
+        import llguidance
+
+        if not ends:
+            raise GrammarError("this model has no token that ends a generation, which a constraint needs")
+        marked = [_SPECIAL + piece if token in special else piece for token, piece in enumerate(pieces)]
+        wrapper = llguidance.TokenizerWrapper(_Tokenizer(marked, min(ends), tokenize))
+        self.tokenizer = llguidance.LLTokenizer(wrapper, eos_token=sorted(ends))
+        # Agents send the same tools on each turn, and a batch the same schema in each row.
+        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(Grammar, self.tokenizer))
+
+
+class _Tokenizer:
+    def __init__(self, tokens: list[bytes], end: int, tokenize: Callable[[bytes], list[int]]) -> None:
+        self.tokens, self._tokenize = tokens, tokenize
+        self.eos_token_id, self.bos_token_id = end, None
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._tokenize(data)
+
+
+class Grammar:
+    """A compiled grammar, which never changes. Raises `GrammarError`.
+
+    With `forces`, tokens that are the only choice are added without being sampled. `opening` are the first.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, lark: str, forces: bool) -> None:
+        import llguidance
+
+        matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=_limits())
+        _check(matcher)
+        if warnings := matcher.get_grammar_warnings():
+            raise GrammarError(f"the constraint cannot be enforced: {'; '.join(warnings)}")
+        self._matcher, self._forces = matcher, forces
+        start = Constraint(matcher, forces)
+        self.opening = start.advance(None)
+        self.complete = start.complete
+
+    def start(self) -> Constraint:
+        """A reply's place just after the opening."""
+        return Constraint(self._matcher.deep_copy(), self._forces)
+
+
+class Constraint:
+    """One reply's place in a grammar. Its methods raise `GrammarError`."""
+
+    def __init__(self, matcher: LLMatcher, forces: bool) -> None:
+        self._matcher, self._forces = matcher, forces
+
+    def mask(self) -> bytes:
+        """One bit for each token that may come next."""
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        return mask
+
+    def advance(self, token: int | None) -> list[int]:
+        """Go past a sampled token, and past those that must come next, which are returned."""
+        if token is not None:
+            self._matcher.consume_token(token)
+        forced = self._matcher.compute_ff_tokens() if self._forces and not self.complete else []
+        if forced:
+            self._matcher.consume_tokens(forced)
+        _check(self._matcher)
+        return forced
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing more can follow."""
+        return self._matcher.is_stopped()
+
+
+def compile_error(lark: str) -> str | None:
+    """Why a grammar is refused under any vocabulary, if it is."""
+    import llguidance
+
+    refused, messages = llguidance.LLMatcher.validate_grammar_with_warnings(lark, limits=_limits())
+    return _reason(messages[0]) if refused or messages else None
+
+
+def _limits() -> LLParserLimits:
+    import llguidance
+
+    return llguidance.LLParserLimits(
+        max_items_in_row=MAX_ALTERNATIVES,
+        step_max_items=MAX_STEP_ITEMS,
+        max_lexer_states=MAX_STATES,
+        verbose_errors=False,
+    )
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise GrammarError(f"the constraint cannot be enforced: {_reason(matcher.get_error())}")
+
+
+def _reason(message: str) -> str:
+    # The message goes on to quote the generated grammar, which the user never saw.
+    message = message.partition("\n<non-verbose/>")[0]
+    message = re.sub(r"(?m)^at \d+\(\d+\): |^ *\d+ \|.*|^ *\^+$", "", message)
+    first_line = message.partition("\n")[0]
+    for pattern, ours in _IN_OUR_WORDS.items():
+        if re.search(pattern, first_line):
+            return ours
+    return " ".join(message.split())[:1000]

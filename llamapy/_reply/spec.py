@@ -1,0 +1,39 @@
+"""The options that shape a reply, and what they come to."""
+
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typing_extensions import TypedDict
+
+from .._options import Option
+from .constraint import Grammar
+from .parser import Syntax
+from .schema import Schema
+
+SchemaLike = Mapping[str, Any] | type | types.UnionType
+
+
+class ReplyOptions(TypedDict, total=False):
+    stop: Annotated[str | Sequence[str] | None, Option(None, "Strings that end the reply, and are left out.")]
+    regex: Annotated[str | None, Option(None, "A regular expression that the whole reply must match.")]
+    grammar: Annotated[str | None, Option(None, "A GBNF grammar that the reply must follow.")]
+
+
+class SchemaOption(TypedDict, total=False):
+    """Apart from the rest, so that a signature can give it the type of `parsed`."""
+
+    schema: Annotated[
+        SchemaLike | None,
+        Option(None, "A JSON Schema, or a type such as a pydantic class, that the reply must fit."),
+    ]
+
+
+@dataclass(frozen=True)
+class ReplySpec:
+    """How to read a reply, the grammar that holds it if any, and the schema that gives its value if any."""
+
+    syntax: Syntax
+    grammar: Grammar | None = None
+    schema: Schema | None = None

@@ -1,1 +1,0 @@
-"""Text handling in plain Python, with no engine: templates, stop strings, tool calls and grammars."""

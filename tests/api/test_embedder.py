@@ -1,0 +1,143 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import assert_close
+
+import llamapy
+
+
+@pytest.fixture(scope="module")
+def bert(tiny_file):
+    return llamapy.Model(tiny_file("bert"))
+
+
+def words(count):
+    return ["".join(chr(97 + int(digit)) for digit in str(n)) + " z" * (n % 9) for n in range(count)]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 1000])
+def test_order_and_shape(bert, count):
+    embedder, texts = bert.embedder(), words(count)
+    vectors = embedder.embed(iter(texts))
+    assert (vectors.shape, vectors.dtype) == ((count, 64), np.float32)
+    assert_close(np.linalg.norm(vectors, axis=1), np.ones(count), 1e-5)
+    for index in range(0, count, 37):
+        assert_close(vectors[index], embedder.embed(texts[index])[0], 2e-3)
+
+
+def test_an_empty_text_keeps_its_row(minilm, model):
+    vectors = minilm.embedder().embed(["a", "", "a"])
+    assert_close(np.linalg.norm(vectors, axis=1), [1, 1, 1], 1e-5)
+    assert vectors[0] @ vectors[2] > 0.999 > vectors[0] @ vectors[1]
+    assert model.embedder().embed(["a", "", "b"]).any(axis=1).tolist() == [True, False, True]
+
+
+def test_513_tokens_are_refused_unless_truncated(minilm):
+    embedder, fits, too_long = minilm.embedder(), "word " * 510, "word " * 510 + "more"
+    assert (len(minilm.tokenize(fits)), embedder.n_ctx, embedder.dim) == (512, 512, 384)
+    with pytest.raises(llamapy.ContextFullError, match=r"text 1 has 513 tokens.* 512"):
+        embedder.embed([fits, too_long])
+    expected = embedder.embed(fits)
+    assert_close(embedder.embed(too_long, truncate=True), expected, 1e-6)
+    assert_close(minilm.embedder(truncate=True).embed(too_long), expected, 1e-6)
+    with pytest.raises(ValueError, match="more than the 512"):
+        minilm.embedder(n_ctx=513)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
+def test_pooling_of_a_causal_models_hidden_states(tiny_file, architecture):
+    model, text, states = llamapy.Model(tiny_file(architecture, n_ctx=1024)), "abcdefg" * 100, []
+    context = model.context(hooks={"result_norm": lambda _name, values: states.extend(values)})
+    context.score(text + "!")
+    for pooling, expected in {"mean": np.mean(states, axis=0), "cls": states[0], "last": states[-1]}.items():
+        embedder = model.embedder(pooling=pooling)
+        assert_close(embedder.embed(["other", text], normalize=False)[1], expected)
+        together = embedder.embed(["ab", "cdefg", "h"])
+        assert_close(together, [embedder.embed(each)[0] for each in ("ab", "cdefg", "h")], 2e-3)
+
+
+def test_markers_in_a_document_stay_text(minilm):
+    first, second = minilm.embedder().embed(["a [SEP] b", "a [ sep ] b"])
+    assert_close(first, second, 1e-3)
+
+
+def test_threads_each_get_their_own_rows(bert):
+    embedder, texts = bert.embedder(), words(200)
+    with ThreadPoolExecutor(8) as pool:
+        parts = list(pool.map(embedder.embed, (texts[start : start + 10] for start in range(0, 200, 10))))
+    assert_close(np.concatenate(parts), embedder.embed(texts), 2e-3)
+
+
+def test_concurrent_calls_share_a_batch(bert):
+    embedder, texts = bert.embedder(), words(9)
+    loop, sizes, all_submitted = embedder._loop, [], threading.Event()
+    evaluate, submit, submitted = loop._evaluate, loop.submit, []
+
+    def counted_submit(output):
+        submit(output)
+        submitted.append(output)
+        if len(submitted) == len(texts):
+            all_submitted.set()
+
+    def held_evaluate(batch, n_threads):
+        all_submitted.wait()
+        sizes.append(len(batch))
+        return evaluate(batch, n_threads)
+
+    async def embed_each():
+        return await asyncio.gather(*map(embedder.aembed, texts))
+
+    loop._evaluate, loop.submit = held_evaluate, counted_submit
+    parts = asyncio.run(embed_each())
+    assert len(sizes) <= 2
+    assert_close(np.concatenate(parts), embedder.embed(texts), 2e-3)
+
+
+def test_token_counts_and_async_reranking(minilm, cross_encoder):
+    assert minilm.embedder().count_tokens(["a b", "word " * 600], truncate=True) == [4, 512]
+    ranker, documents = cross_encoder.embedder(), ["a b", "c"]
+    assert ranker.count_tokens(documents, query="q") == [6, 5]
+    assert_close(asyncio.run(ranker.arerank("q", documents)), ranker.rerank("q", documents), 1e-6)
+    with pytest.raises(llamapy.ContextFullError, match="text 0"):
+        asyncio.run(ranker.arerank("q", ["word " * 600]))
+
+
+def test_progress(bert):
+    fractions = []
+    bert.embedder().embed(words(200), progress=fractions.append)
+    assert fractions == sorted(fractions)
+    assert 0 < fractions[0] < fractions[-1] == 1
+    with pytest.raises(llamapy.Error, match="cancelled"):
+        bert.embedder().embed(words(200), progress=lambda _fraction: False)
+
+
+def test_reranking(cross_encoder):
+    ranker, query = cross_encoder.embedder(), "How many legs has a spider?"
+    documents = ["Bread is made of flour.", "Spiders have eight legs.", "A spider " + "word " * 600]
+    assert ranker.rerank(query, []).shape == (0,)
+    with pytest.raises(llamapy.ContextFullError, match="text 2"):
+        ranker.rerank(query, documents)
+    scores = ranker.rerank(query, documents, truncate=True)
+    assert scores[1] > 5 > 0 > max(scores[0], scores[2])
+    with pytest.raises(llamapy.ContextFullError, match="the query has"):
+        ranker.rerank("word " * 600, ["a"], truncate=True)
+
+
+def test_a_quantized_cross_encoder_keeps_its_token_types(cross_encoder, tmp_path):
+    small = llamapy.Model(llamapy.quantize(cross_encoder.path, tmp_path / "q8.gguf", "q8_0"))
+    pair = "How many legs has a spider?", ["Spiders have eight legs."]
+    assert_close(small.embedder().rerank(*pair), cross_encoder.embedder().rerank(*pair), 0.3)
+
+
+def test_the_wrong_kind_of_model_or_input(bert, cross_encoder):
+    with pytest.raises(llamapy.Error, match="needs a cross-encoder"):
+        bert.embedder().rerank("a", ["b"])
+    with pytest.raises(ValueError, match="with a classifier"):
+        bert.embedder(pooling="rank")
+    with pytest.raises(llamapy.Error, match="use rerank"):
+        cross_encoder.embedder().embed("a")
+    with pytest.raises(TypeError, match="must be a string"):
+        bert.embedder().embed(["a", None])

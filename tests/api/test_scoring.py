@@ -1,0 +1,44 @@
+import pytest
+from helpers import ARCHITECTURES, Steps, assert_close, tokens, user
+
+import llamapy
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("n_seq_max", [2, 8])
+def test_choices_share_their_prompt(tiny_file, architecture, n_seq_max):
+    model, prompt = llamapy.Model(tiny_file(architecture)), tokens(100)
+    choices = [tokens(length, seed) for seed, length in enumerate([1, 2, 5, 80, 3, 1, 4, 4, 4, 4, 4, 4])]
+    context = model.context(n_seq_max=n_seq_max)
+    steps = Steps(context)
+    scores = context.score_choices(prompt, choices)
+    assert steps.take() == len(prompt) + sum(len(choice) - 1 for choice in choices)
+    for choice, score in zip(choices, scores, strict=True):
+        assert score.tokens == choice
+        assert_close(score.logprobs, model.context().score(prompt + choice).logprobs[-len(choice) :], 0.05)
+
+
+def test_choices_as_text_on_a_real_model(smol):
+    context = smol.context(n_ctx=256)
+    scores = context.score_choices("The capital of France is", [" Berlin", " Paris", " a kind of cheese"])
+    assert [smol.detokenize(score.tokens) for score in scores] == [" Berlin", " Paris", " a kind of cheese"]
+    assert max(scores, key=lambda score: score.logprobs.sum()) is scores[1]
+    (reply,) = context.score_choices(user("Say it."), ["<|im_end|>"])
+    assert not any(map(smol.vocab.is_control, reply.tokens))
+
+
+def test_bad_choices(context):
+    assert context.score_choices("a", []) == []
+    with pytest.raises(ValueError, match="choice 1 is empty"):
+        context.score_choices("a", ["b", ""])
+    with pytest.raises(ValueError, match="prompt is empty"):
+        context.score_choices("", ["b"])
+    with pytest.raises(llamapy.ContextFullError, match="choice 1 has 513"):
+        context.score_choices("a", ["b", tokens(512)])
+    with pytest.raises(TypeError, match="list of choices"):
+        context.score_choices("a", "bc")
+
+
+def test_a_conversation_is_scored_without_a_further_turn(model, context):
+    score = context.score([*user("a"), {"role": "assistant", "content": "b"}])
+    assert model.detokenize(score.tokens, special=True).endswith("assistant\nb<|im_end|>\n")

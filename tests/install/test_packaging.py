@@ -1,0 +1,190 @@
+"""Each way to install, into a clean environment outside the checkout. None contacts upstream."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, run, script
+
+import llamapy
+from llamapy import _library
+
+pytestmark = pytest.mark.one_engine
+
+MAIN_JOB = """
+    with llamapy.Model(path) as model, model.context() as alice, model.context() as bob:
+        chat = [{"role": "user", "content": "Capital of France?"}]
+        assert all("Paris" in context.generate(chat, temperature=0).text for context in (alice, bob))
+    print(llamapy.engine().route, llamapy.engine().prefix.is_relative_to(sys.prefix))
+"""
+# Stands in for llama.cpp's source: it installs an engine that is already built, and notes its options.
+STAND_IN = """
+cmake_minimum_required(VERSION 3.21)
+project(stand_in NONE)
+get_cmake_property(names CACHE_VARIABLES)
+foreach(name IN LISTS names)
+  file(APPEND ${CMAKE_BINARY_DIR}/options.txt "${name}=${${name}}\\n")
+endforeach()
+file(APPEND ${CMAKE_BINARY_DIR}/options.txt "epoch=$ENV{SOURCE_DATE_EPOCH}\\n")
+install(FILES ${CMAKE_BINARY_DIR}/options.txt edition.txt DESTINATION .)
+install(DIRECTORY include/ ggml/include/ DESTINATION include)
+install(DIRECTORY lib DESTINATION .)
+"""
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("CMAKE_ARGS", "LLAMAPY_ENGINE", "LLAMAPY_SOURCE", "LLAMAPY_REF", "LLAMAPY_PORTABLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("LLAMAPY_REPOSITORY", str(tmp_path / "unreachable"))
+
+
+def commit(folder):
+    for words in (["init"], ["add", "-A"], ["commit", "-m", "Test"]):
+        run("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words)
+    return run("git", "-C", folder, "rev-parse", "HEAD").stdout.strip()
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """The working tree's files, as a repository of their own."""
+    for name in run("git", "-C", ROOT, "ls-files", "-co", "--exclude-standard").stdout.splitlines():
+        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / "clone" / name)
+    commit(tmp_path / "clone")
+    return tmp_path / "clone"
+
+
+@pytest.fixture
+def upstream(tmp_path):
+    """A repository of the stand-in, with the tag "old" and then a newer commit."""
+    engine, folder = llamapy.engine(), tmp_path / "up stream"
+    if engine.route == "conda-forge":
+        pytest.skip("this engine's libraries cannot leave their environment")
+    shutil.copytree(
+        engine.prefix / "include", folder / "ggml/include", ignore=shutil.ignore_patterns("llama*", "site")
+    )
+    for part in ("include", "lib"):
+        (folder / part).mkdir()
+    shutil.copy(engine.prefix / "include/llama.h", folder / "include")
+    for library in _library.load().path.parent.glob("lib*.so*"):
+        shutil.copy(library, folder / "lib")
+    for name, text in {"CMakeLists.txt": STAND_IN, "LICENSE": "The engine's", "edition.txt": "old"}.items():
+        (folder / name).write_text(text)
+    commit(folder)
+    run("git", "-C", folder, "tag", "old")
+    (folder / "edition.txt").write_text("new")
+    commit(folder)
+    return folder
+
+
+def this_engine():
+    return {"LLAMAPY_ENGINE": str(llamapy.engine().prefix)}
+
+
+def build(clone, kind, **options):
+    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", "dist", clone, **options)
+    return next(Path("dist").glob("*")).absolute()
+
+
+def install(what, version=None, env=None):
+    """Returns the new environment's Python."""
+    base, chosen = f"python{version}" if version else sys.executable, {"PYENV_VERSION": version or ""}
+    if (
+        not shutil.which(base)
+        or subprocess.run([base, "-V"], env=os.environ | chosen, capture_output=True).returncode
+    ):
+        pytest.skip(f"{base} is not installed")
+    run(base, "-m", "venv", "venv", env=chosen)
+    run("venv/bin/pip", "install", "--no-compile", what, env=env)
+    return Path("venv/bin/python").absolute()
+
+
+def test_a_wheel_on_the_oldest_python(clone, smol_q8):
+    wheel = build(clone, "wheel", env=this_engine())
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "llamapy/py.typed" in names
+    assert any(name.endswith("dist-info/licenses/LICENSE") for name in names)
+    assert script(MAIN_JOB, smol_q8.path, python=install(wheel, "3.10")).stdout == "prefix False\n"
+    assert "Paris" in run("venv/bin/llamapy", "run", smol_q8.path, "Capital of France?", "--temp", "0").stdout
+
+
+def test_an_sdist_on_a_new_python(clone, smol_q8):
+    python = install(build(clone, "sdist"), "3.13", this_engine())
+    assert script(MAIN_JOB, smol_q8.path, python=python).stdout == "prefix False\n"
+
+
+def test_a_git_url_falls_back_when_upstream_is_out_of_reach(clone, smol_q8):
+    if not any(map(shutil.which, ("micromamba", "mamba", "conda"))):
+        pytest.skip("the fallback engine needs a conda client")
+    python = install(f"git+{clone.as_uri()}")
+    for folder in (".", clone):  # in the second, the checkout shadows the installed package
+        source = f"import sys, llamapy\npath = sys.argv[1]\n{textwrap.dedent(MAIN_JOB)}"
+        done = run(python, "-W", "always::RuntimeWarning", "-c", source, smol_q8.path, cwd=folder)
+        assert (done.stdout, done.stderr.count("runs on conda-forge's build")) == ("conda-forge False\n", 1)
+
+
+def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_q8):
+    env = {"LLAMAPY_REPOSITORY": upstream.as_uri(), "LLAMAPY_REF": "old", "LLAMAPY_PORTABLE": "1"}
+    wheel = build(clone, "wheel", env=env | {"CMAKE_ARGS": "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=80;90"})
+    bundled = zipfile.Path(wheel, "llamapy/_lib/engine/")
+    assert [(bundled / name).read_text() for name in ("edition.txt", "LICENSE")] == ["old", "The engine's"]
+    expected = {"GGML_CUDA=ON", "CMAKE_CUDA_ARCHITECTURES=80;90", "BUILD_SHARED_LIBS=ON", "GGML_RPC=ON"}
+    expected |= {"LLAMA_BUILD_TOOLS=OFF", "GGML_CPU_ALL_VARIANTS=ON", "GGML_NATIVE=OFF"}
+    assert expected <= set((bundled / "options.txt").read_text().splitlines())
+    shutil.rmtree(upstream)
+    assert script(MAIN_JOB, smol_q8.path, python=install(wheel)).stdout == "source True\n"
+
+
+def configure(clone, *options, status=0, **env):
+    command = [shutil.which("cmake"), "-S", clone, "-B", "build", f"-DPython_EXECUTABLE={sys.executable}"]
+    return " ".join(run(*command, *options, env=env, status=status).stderr.split())
+
+
+@pytest.mark.parametrize("where", ["variable", "vendor"])
+def test_source_from_a_folder(clone, upstream, where):
+    if where == "vendor":
+        upstream.rename(clone / "vendor/llama.cpp")
+    configure(clone, LLAMAPY_SOURCE=str(upstream) if where == "variable" else "")
+    assert Path("build/engine/prefix/edition.txt").read_text() == "new"
+
+
+def test_a_toolkit_outside_the_loaders_path_and_a_reproducible_build(clone, upstream):
+    given = ["NCCL_ROOT=/nccl", "CMAKE_SHARED_LINKER_FLAGS=-L/toolkit"]
+    options = [f"-D{each}" for each in [*given, "CMAKE_INSTALL_RPATH=/a;/b"]]
+    configure(clone, *options, LLAMAPY_SOURCE=str(upstream), SOURCE_DATE_EPOCH="1")
+    expected = {*given, "CMAKE_INSTALL_RPATH_USE_LINK_PATH=ON", "epoch="}
+    expected.add("CMAKE_INSTALL_RPATH=$ORIGIN;$ORIGIN/../lib;/a;/b")
+    assert expected <= set(Path("build/engine/prefix/options.txt").read_text().splitlines())
+
+
+def test_with_no_route_the_build_lists_all_three(clone, tmp_path):
+    (tmp_path / "bin").mkdir()
+    for tool in ("git", "make", "cc", "c++", "as", "ld", "uname"):
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+    message = configure(clone, status=1, PATH=str(tmp_path / "bin"), LLAMAPY_CACHE=str(tmp_path))
+    assert all(route in message for route in ("1. LLAMAPY_ENGINE", "2. its source", "3. micromamba"))
+
+
+@pytest.mark.parametrize("engine", ["", "conda-forge", "/any/prefix"])
+def test_a_gpu_option_is_never_dropped(clone, engine):
+    assert "GGML_CUDA can only apply" in configure(clone, "-DGGML_CUDA=ON", status=1, LLAMAPY_ENGINE=engine)
+
+
+def test_updating_the_engine(clone, upstream):
+    header = upstream / "include/llama.h"
+    header.write_text(header.read_text().replace("llama_time_us(void)", "llama_time_ns(void)"))
+    newest = commit(upstream)
+    listed = run(
+        clone / "scripts/update-engine", "HEAD", env={"LLAMAPY_REPOSITORY": upstream.as_uri()}
+    ).stdout
+    assert "\n-def llama_time_us(" in listed
+    assert "\n+def llama_time_ns(" in listed
+    assert "def llama_time_ns(" in (clone / "llamapy/native.py").read_text()
+    assert f'set(PIN_COMMIT "{newest}")' in (clone / "vendor/pin.cmake").read_text()

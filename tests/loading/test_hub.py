@@ -1,0 +1,169 @@
+"""`from_pretrained` against a stand-in hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import checkpoints
+import pytest
+from helpers import cli, script
+
+import llamapy
+from llamapy._loading.hub import _matching
+
+pytestmark = pytest.mark.one_engine
+
+
+class Hub(ThreadingHTTPServer):
+    """One repository, "us/model"."""
+
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.downloads = {}, []
+        self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "LLAMAPY_CACHE": str(home)}
+        self.env |= {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
+        self.env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
+
+    def open(self, *arguments, **options):
+        """The name of the file that gets loaded."""
+        first = cli("info", "us/model", *arguments, env=self.env | options).stdout.splitlines()[0]
+        return first.rpartition("/")[2]
+
+    def refusal(self, *arguments):
+        return cli("info", *arguments, env=self.env, status=1).stderr
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        name = path.partition("/us/model/resolve/")[2].partition("/")[2]
+        if path == "/api/models/us/model/tree/main":
+            entries = [
+                {"type": "file", "path": n, "size": len(data), "oid": "0"} for n, data in files.items()
+            ]
+            self.answer(200, json.dumps(entries).encode())
+        elif name in files:
+            self.server.downloads += [name] * (self.command == "GET")
+            self.answer(200, files[name])
+        else:
+            self.answer(404, b"{}")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body):
+        self.send_response(status)
+        headers = {
+            "ETag": hashlib.sha256(body).hexdigest(),
+            "X-Repo-Commit": "a" * 40,
+            "Content-Length": len(body),
+        }
+        for header in (headers if status == 200 else headers | {"X-Error-Code": "RepoNotFound"}).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path / "home") as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        yield hub
+        hub.shutdown()
+
+
+def test_quant_picks_a_file_or_its_shards(hub, tiny_file, path):
+    first = tiny_file(shard_tensors=8)
+    shards = sorted(first.parent.glob(first.name.replace("00001", "*")))
+    names = [f"Q8_0/m-Q8_0-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
+    hub.files = {name: shard.read_bytes() for name, shard in zip(names, shards, strict=True)}
+    hub.files |= dict.fromkeys(["m.Q4_K_M.gguf", "m.Q4_K_S.gguf", "mmproj-Q8_0.gguf"], path.read_bytes())
+
+    choices = f"{names[0]}, m.Q4_K_M.gguf, m.Q4_K_S.gguf\n"
+    assert hub.refusal("us/model").endswith(f"several GGUF files; set quant to a part of one name: {choices}")
+    assert hub.refusal("us/model", "-q", "q2_k").endswith(choices)
+    assert hub.downloads == []
+    assert hub.open("-q", "q4_k_m") == "m.Q4_K_M.gguf"
+    assert hub.open("-q", "q8_0") == "m-Q8_0-00001-of-00003.gguf"
+    assert hub.downloads == ["m.Q4_K_M.gguf", *names]
+
+    del hub.files[names[1]]
+    assert f"lacks the shard {names[1]}" in hub.refusal("us/model", "-q", "q8_0")
+
+
+def test_a_download_shows_a_bar_and_then_works_offline(hub, path):
+    hub.files = {"only.gguf": path.read_bytes(), "README.md": b"hello"}
+    source = """
+        import contextlib, io
+        with contextlib.redirect_stderr(io.StringIO()) as bar:
+            llamapy.Model.from_pretrained("us/model")
+        assert "100%" in bar.getvalue(), bar.getvalue()
+    """
+    script(source, env=hub.env | {"TQDM_POSITION": "-1"})
+    assert hub.open() == hub.open(HF_HUB_OFFLINE="1") == "only.gguf"
+    assert hub.downloads == ["only.gguf"]
+
+
+def test_safetensors_are_converted_and_nothing_else_is_fetched(hub, tmp_path):
+    checkpoints.write(tmp_path / "source", shards=2)
+    needed = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
+    hub.files = needed | {"pytorch_model.bin": b"x", "onnx/model.safetensors": b"x"}
+    assert hub.open().endswith("-f16.gguf")
+    assert hub.open(HF_HUB_OFFLINE="1") == hub.open()
+    assert sorted(hub.downloads) == sorted(needed)
+
+
+@pytest.mark.parametrize("lost", ["tokenizer_config.json", "tokenizer.json", "model.safetensors"])
+def test_offline_a_download_that_was_cut_says_so(hub, tmp_path, lost):
+    checkpoints.write(tmp_path / "source")
+    hub.files = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
+    hub.open()
+    assert hub.downloads[-1] == "model.safetensors"
+    shutil.rmtree(tmp_path / "home/models")
+    next((tmp_path / "home/hub").glob(f"*/snapshots/*/{lost}")).unlink()
+    hub.env["HF_HUB_OFFLINE"] = "1"
+    assert f"is incomplete: it lacks {lost}" in hub.refusal("us/model")
+
+
+def test_a_cached_conversion_that_does_not_load_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMAPY_CACHE", str(tmp_path / "cache"))
+    checkpoints.write(tmp_path / "source")
+    with llamapy.Model.from_pretrained(tmp_path / "source", progress=False) as model:
+        whole = model.path.read_bytes()
+    model.path.write_bytes(whole[:-1000])
+    assert llamapy.Model.from_pretrained(tmp_path / "source", progress=False).path.read_bytes() == whole
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
+    hub.files = {"config.json": b'{"architectures": ["GPT2LMHeadModel"]}', "model.safetensors": b"x"}
+    assert "GPT2LMHeadModel" in hub.refusal("us/model")
+    assert hub.downloads == ["config.json"]
+
+
+def test_an_unknown_repository(hub):
+    assert (
+        hub.refusal("us/other")
+        == "llamapy: us/other is neither a path nor a hub repository that you can read\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("quant", "expected"),
+    [
+        ("f16", ["m-fp16.gguf"]),
+        ("BF16", ["m-BF16.gguf"]),
+        ("q4_k", ["m_q4_k.gguf"]),
+        ("q4_0", []),
+        ("iq4_0", ["IQ4_0.gguf"]),
+    ],
+)
+def test_a_quant_matches_whole_words(quant, expected):
+    assert (
+        _matching(["m-fp16.gguf", "m-BF16.gguf", "m_q4_k.gguf", "m_q4_k_m.gguf", "IQ4_0.gguf"], quant)
+        == expected
+    )

@@ -1,0 +1,80 @@
+"""Several steps in one call to the shim give what the same steps give one by one."""
+
+import threading
+
+import pytest
+from helpers import GREEDY, assert_close, fresh_logits, tokens
+
+import llamapy
+from llamapy._safe import batch
+from llamapy._safe.batch import MAX_STEPS, BatchHandle
+
+ONE_BY_ONE = {"stop": "never said"}
+
+
+@pytest.fixture
+def bursts(monkeypatch):
+    """The length of each burst, with no limit on its time."""
+    lengths, run = [], BatchHandle.run
+
+    def recording(*arguments):
+        sampled = run(*arguments)
+        lengths.append(len(sampled[0]) if sampled else 0)
+        return sampled
+
+    monkeypatch.setattr(batch, "_BURST", 1e9)
+    monkeypatch.setattr(BatchHandle, "run", recording)
+    return lengths
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
+def test_tokens_chunks_and_cache_are_the_same(tiny_file, bursts, architecture):
+    model, prompt = llamapy.Model(tiny_file(architecture)), tokens(10)
+    options = {"seed": 1, "max_tokens": 80, "ignore_eos": True, "repeat_penalty": 1.3}
+    expected = list(model.context().stream(prompt, **options, **ONE_BY_ONE))
+    assert bursts == [1] * 80
+    bursts.clear()
+
+    context = model.context()
+    chunks = list(context.stream(prompt, **options))
+    assert (bursts[0], max(bursts), sum(bursts)) == (1, MAX_STEPS, 80)
+    assert [chunk.tokens for chunk in chunks] == [chunk.tokens for chunk in expected]
+
+    whole = prompt + [token for chunk in chunks for token in chunk.tokens]
+    assert_close(context.sequence().feed(whole).logits, fresh_logits(model, whole))
+    assert context.generate([*whole, 5], max_tokens=1).usage.cached_tokens == len(whole)
+
+
+def test_a_burst_ends_with_the_reply(reciting, bursts):
+    reply = reciting(b"one", b" two", b" three", b" four", b" five").generate("a", temperature=0)
+    assert (reply.text, reply.finish_reason) == ("one two three four five", "stop")
+    assert max(bursts) > 1 and sum(bursts) == 6
+
+
+def test_a_burst_ends_with_the_context(model, bursts):
+    context = model.context(n_ctx=256)
+    reply = context.generate(tokens(context.n_ctx - 20), max_tokens=1000, **GREEDY)
+    assert (len(reply.tokens), reply.finish_reason) == (20, "length")
+    assert max(bursts) > 1
+
+
+def test_slow_steps_are_not_held_back(context, bursts, monkeypatch):
+    monkeypatch.setattr(batch, "_BURST", 0)
+    context.generate("a", max_tokens=10, **GREEDY)
+    assert bursts == [1] * 10
+
+
+def test_a_new_request_ends_the_burst(context, bursts, monkeypatch):
+    run, later = BatchHandle.run, []
+
+    def arriving(self, segments, steps):
+        if steps > 1 and not later:
+            later.append(len(bursts))
+            thread = threading.Thread(target=lambda: later.append(context.stream("b", max_tokens=1)))
+            thread.start()
+            thread.join()
+        return run(self, segments, steps)
+
+    monkeypatch.setattr(BatchHandle, "run", arriving)
+    context.generate("a", max_tokens=100, **GREEDY)
+    assert bursts[later[0]] == 1 < max(bursts)
