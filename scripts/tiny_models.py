@@ -175,6 +175,7 @@ def write(
     seed: int = 0,
     shard_tensors: int = 0,
     poisoned: bool = False,
+    metadata: Sequence[tuple[str, Any]] = (),
 ) -> Path:
     """`architecture` is llama, gemma2 (a sliding window of 8), mamba (recurrent), lfm2 (hybrid) or bert.
 
@@ -216,6 +217,13 @@ def write(
         writer.add_add_bos_token(add_bos)
         if template:
             writer.add_chat_template(template)
+
+    for key, value in metadata:
+        writer.kv_data[0].pop(key, None)
+        is_size = type(value) is int and key.startswith(architecture)
+        writer.add_key_value(
+            key, value, gguf.GGUFValueType.UINT32 if is_size else gguf.GGUFValueType.get_type(value)
+        )
 
     tensors = _random(_shapes(architecture, len(tokens), width, layers, n_ctx), seed)
     if script:

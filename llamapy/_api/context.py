@@ -18,7 +18,7 @@ from .._prompt.chat import Chat
 from .._prompt.encoder import Encoder
 from .._prompt.prepare import Prompt, Room, Tokens, prepare, read, read_choice
 from .._safe.context import Memory
-from .._safe.context_params import CacheOptions, for_generation
+from .._safe.context_params import CacheOptions, HostMemoryOptions, for_generation
 from .._safe.hooks import Hook, Hooks
 from .._safe.model import ModelHandle
 from .._safe.sampler import check_sampling
@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 
 
 @options_of("model.context")
-class ContextOptions(CacheOptions, total=False):
+class ContextOptions(CacheOptions, HostMemoryOptions, total=False):
     """The keyword arguments of `Model.context`."""
 
     context_shift: Annotated[
@@ -65,7 +65,7 @@ class Context(Closing):
         if hooks:
             hooks.install(params)
         handle = open_context(model, params)
-        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks)
+        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks, options)
         self._encoder = encoder
         self._weights = model.identity
         self._shifts = options["context_shift"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._safe.context import ContextHandle
+from .._safe.context_params import HostMemoryOptions
 from .._safe.hooks import Hooks
 from .._safe.vocab import VocabHandle
 from .loop import Loop
@@ -17,9 +18,14 @@ class GenerationLoop(Loop[RequestOutput]):
     what = "context"
 
     def __init__(
-        self, context: ContextHandle, vocab: VocabHandle, n_threads: int | None, hooks: Hooks | None
+        self,
+        context: ContextHandle,
+        vocab: VocabHandle,
+        n_threads: int | None,
+        hooks: Hooks | None,
+        memory: HostMemoryOptions,
     ) -> None:
-        self._runner = Runner(context, vocab, hooks)
+        self._runner = Runner(context, vocab, hooks, memory)
         self._scheduler = Scheduler(self._runner.limits)
         self._outputs: dict[LoopRequest, RequestOutput] = {}
         super().__init__(context, self._runner.batch, n_threads)
@@ -28,6 +34,11 @@ class GenerationLoop(Loop[RequestOutput]):
     def adapters(self) -> str:
         """Names the adapters in effect, and their scales."""
         return self._runner.adapters
+
+    def close(self) -> None:
+        super().close()
+        if not self._unfinished:  # or else the last step is still under way, and `_reset` follows it
+            self._scheduler = Scheduler(self._runner.limits)  # without its snapshots
 
     def _step(self, n_threads: int) -> None:
         step = self._scheduler.schedule()

@@ -8,13 +8,27 @@ from numpy.typing import NDArray
 from .._errors import Error
 from .._safe.batch import BatchHandle, Segment
 from .._safe.context import ContextHandle
-from .._safe.context_params import SCORED_ROWS
+from .._safe.context_params import SCORED_ROWS, HostMemoryOptions
 from .._safe.hooks import Hooks
 from .._safe.sampler import NO_TOKEN, SamplerHandle
 from .._safe.vocab import VocabHandle
 from .logprobs import logprob_of, top_logprobs
 from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, LoopRequest, ScoreRequest
-from .step import Copy, Edit, Entry, Limits, Restore, Result, Sample, Step, StepResult, Trim
+from .step import (
+    Copy,
+    Edit,
+    Entry,
+    Limits,
+    Restore,
+    Result,
+    Rewind,
+    Sample,
+    Save,
+    Snapshot,
+    Step,
+    StepResult,
+    Trim,
+)
 
 
 class _Sampler:
@@ -47,7 +61,9 @@ class _Sampler:
 class Runner:
     """One thread at a time may use it. Any may call `batch.cancel` and `batch.end_burst`."""
 
-    def __init__(self, context: ContextHandle, vocab: VocabHandle, hooks: Hooks | None) -> None:
+    def __init__(
+        self, context: ContextHandle, vocab: VocabHandle, hooks: Hooks | None, memory: HostMemoryOptions
+    ) -> None:
         self.batch = BatchHandle(context)
         self.limits = Limits(
             n_ctx=context.n_ctx,
@@ -59,6 +75,8 @@ class Runner:
             on_gpu=context.on_gpu,
             rewinds=context.rewinds,
             window=context.window,
+            checkpoint_ram=memory["checkpoint_ram"] if context.forgets else 0,
+            cache_ram=memory["cache_ram"],
         )
         self.adapters = ""  # names the adapters in effect, and their scales
         self._context, self._vocab, self._hooks = context, vocab, hooks
@@ -90,10 +108,18 @@ class Runner:
                 case Trim(seq, length):
                     done = self._context.trim(seq, length)
                 case Copy(seq, source):
-                    self._context.copy(source, seq)
-                    done = source not in emptied
-                case Restore(seq, state, length):
-                    done = self._context.import_state(seq, state, length)
+                    done = source not in emptied and self._context.copy(source, seq)
+                case Save(seq, snapshot, is_checkpoint, limit):
+                    if seq not in emptied:
+                        snapshot.state = self._context.export_state(seq, is_checkpoint, limit)
+                    continue
+                case Restore(seq, Snapshot(length, state)):
+                    done = state is not None and self._context.import_state(seq, state, length)
+                case Rewind(seq, Snapshot(length, state)):
+                    usable = seq not in emptied and state is not None
+                    done = usable and self._context.import_state(
+                        seq, state or b"", length, is_checkpoint=True
+                    )
             if not done:
                 self._context.clear([seq])
                 emptied.add(seq)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._tokens import common_prefix
 from .ledger import Ledger, Prefix, Slot
 from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, LoopRequest, ScoreRequest
-from .step import Entry, Limits, Result, Step, StepResult
+from .step import Entry, Limits, Result, Save, Snapshot, Step, StepResult
 
 _CPU_SLICE = 64  # prompt tokens per step while streams run: the most that a CPU takes in a blink
 _HEADROOM = 64  # cells set aside for each reply, so that a request just admitted is not preempted
 _WORTH_WAITING = 16  # tokens that another request is about to evaluate
+# A template rewrites the last reply, and its header, on the next turn. This many tokens hold any header.
+_HEADER = 32
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Progress:
     leader: Progress | None = None  # a running request that this one waits for, to share its tokens
     n_shared: int = 0  # how many of them
     pause_at: int = 0  # a position at which a waiting request wants to copy this one's recurrent state
+    checkpoints_at: list[int] = field(default_factory=list)  # positions still to come, in order
 
 
 class Scheduler:
@@ -58,6 +61,8 @@ class Scheduler:
 
     def schedule(self) -> Step:
         started = self._admit() if self._may_admit else {}
+        if self._limits.checkpoint_ram:
+            self._take_checkpoints()
         shares = self._shares()
         while not self.ledger.make_room(sum(shares.values())):
             self._preempt(next(reversed(self.running)))
@@ -69,6 +74,8 @@ class Scheduler:
         """Take in what came of the step that `schedule` last returned."""
         for slot, start in zip(self.ledger.slots, outcome.window_starts, strict=False):
             slot.window_start = start
+        if any(isinstance(edit, Save) for edit in step.edits):
+            self.ledger.settle()
         for seq in outcome.emptied:
             self.ledger.trim(self.ledger.slots[seq], 0)
             self._may_admit = True
@@ -135,6 +142,9 @@ class Scheduler:
                 continue
             if self.running and not self._fits(progress, prefix, promised):
                 break
+            in_host = self.ledger.longer_in_host(progress.tokens, self._reusable(progress), prefix)
+            if in_host and self._fits(progress, in_host, promised):
+                prefix = in_host
             slot = self._place(progress, prefix)
             promised += self._cells_to_come(progress, slot.length)
             admitted.append(progress)
@@ -143,6 +153,7 @@ class Scheduler:
                 started[progress.request] = slot.length
             if adapts:
                 self.ledger.clear()
+                self.ledger.host_cache.conversations.clear()
                 break
         for progress in admitted:
             del self.waiting[progress]
@@ -198,8 +209,10 @@ class Scheduler:
         n_shared = 0
         if prefix.source and self._state_to_restore(progress) is None:
             n_shared = min(prefix.length, self.ledger.busy_length(prefix.source))
-        needed = self.ledger.busy_cells + promised + self._cells_to_come(progress, n_shared)
-        return needed <= self._limits.n_ctx
+        needed = self._cells_to_come(progress, n_shared)
+        if prefix.conversation:
+            needed = max(needed, len(prefix.conversation.tokens))
+        return self.ledger.busy_cells + promised + needed <= self._limits.n_ctx
 
     def _state_to_restore(self, progress: Progress) -> memoryview | None:
         request = progress.request
@@ -211,8 +224,17 @@ class Scheduler:
         slot = self.running[progress] = self.ledger.claim(prefix)
         state = self._state_to_restore(progress)
         if state and slot.length < len(progress.tokens):
-            self.ledger.restore(slot, progress.tokens, state)
+            self.ledger.restore(slot, progress.tokens, Snapshot(len(progress.tokens), state))
+        if self._limits.checkpoint_ram and progress.request.cache_prompt:
+            progress.checkpoints_at = _likely_forks(progress, slot, prefix.n_matched)
         return slot
+
+    def _take_checkpoints(self) -> None:
+        for progress, slot in self.running.items():
+            while progress.checkpoints_at and progress.checkpoints_at[0] <= slot.length:
+                is_due = progress.checkpoints_at.pop(0) == slot.length
+                if is_due and all(checkpoint.length != slot.length for checkpoint in slot.checkpoints):
+                    self.ledger.checkpoint(slot)
 
     def _shares(self) -> dict[Progress, int]:
         """Split a step's tokens evenly, and give what the short requests leave to the long ones."""
@@ -238,8 +260,11 @@ class Scheduler:
     def _longest_share(self, progress: Progress, n_scoring: int) -> int:
         position = self.running[progress].length
         end = len(progress.tokens)
-        if not self._limits.rewinds and progress.pause_at > position:
+        forgets = self._limits.checkpoint_ram or not self._limits.rewinds
+        if forgets and progress.pause_at > position:
             end = min(end, progress.pause_at)
+        if progress.checkpoints_at:
+            end = min(end, progress.checkpoints_at[0])
         if isinstance(progress.request, ScoreRequest):
             n_rows = max(1, self._limits.n_scored // n_scoring)
             end = min(end, progress.request.first_scored + progress.n_scored + n_rows)
@@ -271,3 +296,21 @@ class Scheduler:
                 return 1
             steps = min(steps, progress.tokens_left, self._limits.max_length - len(progress.tokens))
         return max(1, steps)
+
+
+def _likely_forks(progress: Progress, slot: Slot, n_matched: int) -> list[int]:
+    """The positions, from the slot's own on, at which a later prompt may part from this one."""
+    request, positions = progress.request, set()
+    if n_matched >= slot.length + _WORTH_WAITING:  # an earlier one has, as after a system prompt
+        positions.add(n_matched)
+    if isinstance(request, ScoreRequest):
+        if request.first_scored:  # other choices follow the same prompt
+            positions.add(request.first_scored)
+        return sorted(positions)
+    before_header = len(progress.tokens) - _HEADER
+    if isinstance(request, GenerateRequest):
+        before_header = max(before_header, slot.length)
+    latest = slot.checkpoints[-1].length if slot.checkpoints else 0
+    if before_header >= max(slot.length, latest + _WORTH_WAITING):
+        positions.add(before_header)
+    return sorted(positions)

@@ -23,6 +23,21 @@ class Limits:
     on_gpu: bool = False
     rewinds: bool = True  # False for recurrent state, which exists only as of its last token
     window: int = 0  # of sliding-window attention
+    checkpoint_ram: int = 0  # bytes. It is 0 if the cache forgets nothing.
+    cache_ram: int = 0
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """A sequence's state after `length` tokens, in host memory. It has none until a `Save` has succeeded."""
+
+    length: int
+    state: bytearray | memoryview | None = None
+    last_used: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.state or b"")
 
 
 class Trim(NamedTuple):
@@ -39,15 +54,33 @@ class Copy(NamedTuple):
     source: int
 
 
-class Restore(NamedTuple):
-    """Fill the empty sequence `seq` from the exported state of `length` tokens."""
+class Save(NamedTuple):
+    """Fill a snapshot, unless that takes over `limit` bytes.
+
+    A checkpoint holds only what the cache forgets as it goes on: recurrent state, and sliding windows.
+    """
 
     seq: int
-    state: memoryview
-    length: int
+    snapshot: Snapshot
+    is_checkpoint: bool
+    limit: int
 
 
-Edit = Trim | Copy | Restore
+class Restore(NamedTuple):
+    """Fill the empty sequence `seq` from a whole snapshot."""
+
+    seq: int
+    snapshot: Snapshot
+
+
+class Rewind(NamedTuple):
+    """Take a sequence back to one of its checkpoints."""
+
+    seq: int
+    checkpoint: Snapshot
+
+
+Edit = Trim | Copy | Save | Restore | Rewind
 
 
 class Entry(NamedTuple):

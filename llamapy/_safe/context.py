@@ -90,6 +90,8 @@ class ContextHandle(Handle[native.llama_context]):
         self.on_gpu = bool(model.layout.gpus)
         self.rewinds = not (model.is_recurrent or model.is_hybrid)
         self.window = model.n_swa if self.rewinds else 0
+        self._has_short_windows = not params.swa_full
+        self.forgets = self._has_short_windows or not self.rewinds
         self._cache = native.llama_get_memory(self.pointer)
         self.has_cache = bool(self._cache)
         self.memory = self._measure(model, lines)
@@ -159,33 +161,53 @@ class ContextHandle(Handle[native.llama_context]):
         """Keep the first `length` tokens, and say whether the memory could."""
         return native.llama_memory_seq_rm(self._memory, self.check_seq(seq), length, -1)
 
-    def copy(self, source: int, target: int) -> None:
-        """Let the empty sequence `target` share all of `source`'s cells."""
+    def copy(self, source: int, target: int) -> bool:
+        """Let the empty sequence `target` share all of `source`'s cells, or leave it empty and say so."""
         native.llama_memory_seq_cp(self._memory, self.check_seq(source), self.check_seq(target), -1, -1)
+        if not self._has_short_windows:
+            return True
+        # The engine never reuses a shared cell, so shared windows would soon fill their small cache.
+        length = native.llama_memory_seq_pos_max(self._memory, source) + 1
+        return self.import_state(target, self.export_state(source, True) or b"", length, is_checkpoint=True)
 
     def window_start(self, seq: int) -> float:
         """The oldest position whose cells a sliding window has not given to other tokens."""
         oldest = native.llama_memory_seq_pos_min(self._memory, self.check_seq(seq))
         return oldest if oldest >= 0 else math.inf
 
-    def export_state(self, seq: int) -> bytearray:
+    def export_state(
+        self, seq: int, is_checkpoint: bool = False, limit: float = math.inf
+    ) -> bytearray | None:
+        """None past `limit` bytes. A checkpoint has only recurrent state and sliding windows."""
+        flags = native.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if is_checkpoint else 0
         with log.explained(Error, "cannot read the cache"), self.lock:
-            state = bytearray(native.llama_state_seq_get_size(self.pointer, self.check_seq(seq)))
-            buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
-            if native.llama_state_seq_get_data(self.pointer, buffer, len(state), seq) != len(state):
+            size = native.llama_state_seq_get_size_ext(self.pointer, self.check_seq(seq), flags)
+            if size > limit:
+                return None
+            state = bytearray(size)
+            buffer = (ctypes.c_uint8 * size).from_buffer(state)
+            if native.llama_state_seq_get_data_ext(self.pointer, buffer, size, seq, flags) != size:
                 raise Error
         return state
 
-    def import_state(self, seq: int, state: memoryview, length: int) -> bool:
-        """Fill the empty sequence `seq` with `length` tokens' state, or leave it empty and say so."""
-        data = np.frombuffer(state, np.uint8).ctypes
+    def import_state(
+        self, seq: int, state: bytes | bytearray | memoryview, length: int, is_checkpoint: bool = False
+    ) -> bool:
+        """Make `seq` hold `length` tokens' state, or leave it empty and say so.
+
+        A checkpoint needs those tokens to be in `seq` already, and a whole state needs it to be empty.
+        """
+        flags = native.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if is_checkpoint else 0
+        start = np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         try:
             with self.lock:
-                start = data.data_as(ctypes.POINTER(ctypes.c_uint8))
-                read = native.llama_state_seq_set_data(self.pointer, start, len(state), self.check_seq(seq))
+                read = native.llama_state_seq_set_data_ext(
+                    self.pointer, start, len(state), self.check_seq(seq), flags
+                )
         except Error:
             read = 0
-        if read == len(state) and native.llama_memory_seq_pos_max(self._memory, seq) == length - 1:
+        is_whole = 0 < read == len(state) and (not is_checkpoint or self.trim(seq, length))
+        if is_whole and native.llama_memory_seq_pos_max(self._memory, seq) == length - 1:
             return True
         self.clear([seq])
         return False

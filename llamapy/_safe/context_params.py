@@ -41,6 +41,9 @@ class CacheOptions(ComputeOptions, total=False):
     type_k: Annotated[CacheType, Option("f16", "How the cache stores keys.")]
     type_v: Annotated[CacheType, Option("f16", "How it stores values. Quantized types need flash attention.")]
     offload_kqv: Annotated[bool, Option(True, "Keep each layer's cache on its GPU.")]
+    swa_full: Annotated[
+        bool, Option(False, "Give sliding-window layers a cache of n_ctx tokens, and not just their windows.")
+    ]
     rope_scaling_type: Annotated[
         Literal["none", "linear", "yarn"] | None, Option(None, "How RoPE stretches positions.")
     ]
@@ -51,6 +54,21 @@ class CacheOptions(ComputeOptions, total=False):
     yarn_beta_fast: Annotated[float | None, Option(None, "YaRN's low correction dimension.", 0.001, 1e6)]
     yarn_beta_slow: Annotated[float | None, Option(None, "YaRN's high correction dimension.", 0.001, 1e6)]
     yarn_orig_ctx: Annotated[int | None, Option(None, "The context length before YaRN.", 1)]
+
+
+class HostMemoryOptions(TypedDict, total=False):
+    cache_ram: Annotated[
+        int,
+        Option(
+            2**28, "Bytes of host memory for conversations that the context evicts. 0 keeps none.", 0, 2**50
+        ),
+    ]
+    checkpoint_ram: Annotated[
+        int,
+        Option(
+            2**30, "Bytes of host memory for checkpoints of recurrent state and sliding windows.", 0, 2**50
+        ),
+    ]
 
 
 ROPE_OPTIONS = tuple(name for name in CacheOptions.__annotations__ if name.startswith(("rope_", "yarn_")))
@@ -99,6 +117,9 @@ def for_generation(model: ModelHandle, options: CacheOptions) -> Params:
     params.type_k = constant("GGML_TYPE_", options["type_k"])
     params.type_v = constant("GGML_TYPE_", options["type_v"])
     params.offload_kqv = options["offload_kqv"]
+    # Each sequence needs a window of its own, which saves nothing if those add up to the whole cache.
+    windows = model.n_swa * params.n_seq_max + params.n_ubatch
+    params.swa_full = options["swa_full"] or not model.n_swa or windows >= params.n_ctx
     _set_rope(params, model, options)
     return params
 

@@ -9,13 +9,18 @@ from hypothesis import strategies as st
 
 from llamapy._loop.requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, Pin, ScoreRequest
 from llamapy._loop.scheduler import Scheduler
-from llamapy._loop.step import Copy, Limits, Restore, Result, Sample, StepResult, Trim
+from llamapy._loop.step import Copy, Limits, Restore, Result, Rewind, Sample, Save, StepResult, Trim
 
 
 @dataclasses.dataclass(eq=False)
 class Cell:
     token: int
     adapters: str
+
+
+@pytest.fixture(autouse=True)
+def short_conversations_are_kept(monkeypatch):
+    monkeypatch.setattr("llamapy._loop.ledger._WORTH_KEEPING", 8)
 
 
 def limits(n_ctx=100, n_seq_max=4, **others):
@@ -60,22 +65,43 @@ class Simulation:
             case Copy(_, source):
                 assert not cells
                 cells += self.seqs[source]
-            case Restore(_, state, _):
+            case Save(_, snapshot, _, limit):
+                assert snapshot.length == len(cells)
+                snapshot.state = cells.copy() if len(cells) <= limit else None
+            case Restore(_, snapshot) if snapshot.state is None:
+                return False
+            case Restore(_, snapshot):
                 assert not cells
-                cells += [Cell(token, self.adapters) for token in state]
+                cells += [
+                    dataclasses.replace(c) if isinstance(c, Cell) else Cell(c, self.adapters)
+                    for c in snapshot.state
+                ]
+            case Rewind(_, checkpoint) if checkpoint.state is None:
+                return False
+            case Rewind(_, checkpoint):
+                del cells[checkpoint.length :]
+                assert [cell.token for cell in cells] == [cell.token for cell in checkpoint.state]
         assert self.used() <= self.limits.n_ctx
+        return True
 
     def step(self, mishap=""):
         step = self.scheduler.schedule()
         self.cached |= step.started
+        emptied = set()
         for edit in step.edits:
-            self.edit(edit)
+            if edit == Trim(edit.seq, 0) and isinstance(edit, Trim):
+                emptied.discard(edit.seq)
+            if edit.seq in emptied or getattr(edit, "source", None) in emptied or not self.edit(edit):
+                emptied.add(edit.seq)
+                self.seqs[edit.seq].clear()
         assert sum(len(entry.tokens) for entry in step.entries) <= self.limits.n_batch
         assert sum(entry.n_logits for entry in step.entries) <= self.limits.n_scored + len(step.entries)
         outcome = StepResult(interrupted=mishap == "abort")
         if mishap == "refusal" and step.edits:
-            outcome.emptied = {step.edits[-1].seq}
+            emptied.add(step.edits[-1].seq)
             self.seqs[step.edits[-1].seq].clear()
+        if emptied:
+            outcome.emptied = emptied
         else:
             n_steps = min(step.max_steps, self.longest_burst)
             for entry in step.entries:
@@ -87,6 +113,8 @@ class Simulation:
         self.scheduler.update(step, outcome)
         if not outcome.interrupted:
             assert self.used() == self.limits.n_ctx - self.scheduler.ledger.free_cells
+        ledger = self.scheduler.ledger
+        assert sum(each.size for each in ledger.host_cache.conversations) <= self.limits.cache_ram
         for entry in step.entries:
             if entry.request in outcome.results and self.has_ended(entry, outcome.results[entry.request]):
                 self.finish(entry.request)
@@ -139,6 +167,7 @@ parts = st.lists(st.sampled_from([[0] * 18, [1], [0], [2] * 5]), min_size=1, max
 prompts = parts.map(lambda chosen: [token for part in chosen for token in part])
 kinds = st.sampled_from(["generate"] * 5 + ["private", "continue", "evaluate", "restore", "score", "adapt"])
 mishaps = st.sampled_from(["", "", "", "cancel", "abort", "refusal"])
+rams = st.sampled_from([0, 70, 1000])
 events = st.tuples(kinds, prompts, st.integers(1, 40), st.integers(0, 3), mishaps)
 
 
@@ -157,12 +186,19 @@ def request_of(kind, tokens, number, n_ctx):
 
 @settings(max_examples=300)
 @given(
-    st.lists(events, max_size=15), st.integers(73, 120), st.integers(1, 5), st.booleans(), st.integers(1, 9)
+    st.lists(events, max_size=15),
+    st.integers(73, 120),
+    st.integers(1, 5),
+    st.booleans(),
+    st.integers(1, 9),
+    rams,
+    rams,
 )
 def test_every_request_ends_with_its_own_tokens_and_within_the_cache(
-    script, n_ctx, n_seq_max, rewinds, burst
+    script, n_ctx, n_seq_max, rewinds, burst, checkpoint_ram, cache_ram
 ):
-    simulation = Simulation(limits(n_ctx, n_seq_max, rewinds=rewinds), burst)
+    memory = {"checkpoint_ram": 0 if rewinds else checkpoint_ram, "cache_ram": cache_ram}
+    simulation = Simulation(limits(n_ctx, n_seq_max, rewinds=rewinds, **memory), burst)
     for kind, tokens, number, n_steps, mishap in script:
         simulation.add(request_of(kind, tokens, number, n_ctx))
         for _ in range(n_steps):

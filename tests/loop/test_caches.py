@@ -1,0 +1,113 @@
+"""Checkpoints, short windows and conversations in host memory: what they save, and that logits stay right."""
+
+import pytest
+from helpers import ARCHITECTURES, EXACT, GREEDY, Steps, assert_close, fresh_logits, tokens, user
+
+import llamapy
+
+# As Qwen's does, it opens a thought for the next reply, and leaves that out of the earlier ones.
+REWRITING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+FORGETFUL = {
+    "gemma2": ("gemma2", ()),
+    "mamba": ("mamba", ()),
+    "lfm2": ("lfm2", ()),
+    "lfm2 with a window": ("lfm2", (("lfm2.attention.sliding_window", 8),)),
+}
+
+
+@pytest.fixture(params=FORGETFUL)
+def forgetful(request, tiny_file):
+    architecture, metadata = FORGETFUL[request.param]
+    return llamapy.Model(tiny_file(architecture, n_ctx=4096, template=REWRITING, metadata=metadata))
+
+
+def assert_as_fresh(model, prompt, reply):
+    """The reply's first log-probabilities are a fresh context's."""
+    logits = fresh_logits(model, prompt, swa_full=True, checkpoint_ram=0, **EXACT)
+    top = reply.logprobs[0].top
+    assert_close([value - max(top.values()) for value in top.values()], logits[list(top)] - logits.max())
+
+
+@pytest.mark.parametrize("n_seq_max", [1, 3])
+def test_each_turn_of_a_rewritten_chat_evaluates_little(forgetful, n_seq_max):
+    context, chat, n_before = forgetful.context(n_seq_max=n_seq_max, n_ubatch=64, **EXACT), [], 0
+    for turn in range(20):
+        chat += user(f"Question {turn}. " * (1 + turn % 5))
+        reply = context.generate(chat, max_tokens=20 + 280 * (turn == 9), logprobs=8, **GREEDY)
+        usage = reply.usage
+        assert usage.prompt_tokens - usage.cached_tokens <= usage.prompt_tokens - n_before + 48
+        assert_as_fresh(forgetful, forgetful.chat_tokens(chat), reply)
+        chat.append({"role": "assistant", "content": f"Answer {turn}."})
+        n_before = usage.prompt_tokens
+
+
+def test_a_system_prompt_is_checkpointed_once_two_prompts_have_parted_there(forgetful):
+    context, system = forgetful.context(n_ubatch=64, **EXACT), tokens(200)
+    prompts = [system + tokens(600, seed) for seed in (1, 2, 3)]
+    replies = [context.generate(prompt, max_tokens=1, logprobs=8) for prompt in prompts]
+    assert replies[2].usage.cached_tokens == 200
+    assert_as_fresh(forgetful, prompts[2], replies[2])
+
+
+@pytest.mark.parametrize(("checkpoint_ram", "n_cached"), [(2**30, 268), (100, 0), (0, 0)])
+def test_checkpoints_keep_to_their_memory(tiny_file, checkpoint_ram, n_cached):
+    context = llamapy.Model(tiny_file("lfm2")).context(checkpoint_ram=checkpoint_ram)
+    replies = [context.generate(tokens(300), max_tokens=5, **GREEDY) for _ in range(2)]
+    assert replies[1].usage.cached_tokens == n_cached
+
+
+def test_a_window_takes_less_memory_than_the_full_cache(tiny_file):
+    model = llamapy.Model(tiny_file("gemma2", n_ctx=16384))
+    short, full = (model.context(n_ctx=16384, swa_full=full).memory["CPU"].cache for full in (False, True))
+    assert 0.5 < short / full < 0.53  # every other layer has a window
+
+
+def test_many_forks_fit_a_cache_that_is_sized_by_its_window(tiny_file):
+    model = llamapy.Model(
+        tiny_file("gemma2", n_ctx=8192, metadata=(("gemma2.attention.sliding_window", 96),))
+    )
+    context = model.context(n_ctx=8192, n_ubatch=128, n_seq_max=4, **EXACT)
+    steps, trunk = Steps(context), context.sequence().feed(tokens(900))
+    for _ in range(3):
+        steps.take()
+        forks = [trunk.fork() for _ in range(3)]
+        for stream in [fork.stream(max_tokens=300, seed=n, ignore_eos=True) for n, fork in enumerate(forks)]:
+            list(stream)
+        # The older engine's checkpoints hold more than the window, so here they find no room.
+        assert steps.take() <= 3 * 300 or llamapy.engine().route == "conda-forge"
+        trunk = forks[0]
+        assert_close(trunk.logits, fresh_logits(model, trunk.tokens, n_ctx=4096, swa_full=True, **EXACT))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("limit", [{"n_seq_max": 2}, {"n_ctx": 900}], ids=str)
+def test_evicted_conversations_come_back_from_host_memory(tiny_file, architecture, limit):
+    model = llamapy.Model(tiny_file(architecture, n_ctx=2048, template=REWRITING))
+    context = model.context(n_ubatch=64, **limit, **EXACT)
+    chats = [user(f"{number} says: " + "abc " * 40) for number in range(10)]
+    for turn in range(3):
+        for chat in chats:
+            reply = context.generate(chat, max_tokens=8, logprobs=8, **GREEDY)
+            assert not turn or reply.usage.prompt_tokens - reply.usage.cached_tokens < 100
+            assert_as_fresh(model, model.chat_tokens(chat), reply)
+            chat += [{"role": "assistant", "content": "Yes."}, *user("And?")]
+
+
+def test_host_memory_keeps_to_its_limit_and_to_its_adapters(model, adapter_paths):
+    def n_cached(context, seed, **options):
+        return context.generate(tokens(200, seed), max_tokens=1, **options).usage.cached_tokens
+
+    context = model.context(n_seq_max=1, cache_ram=250_000)  # two, at 512 bytes a token
+    assert [n_cached(context, seed) for seed in (1, 2, 3, 4, 3, 1)] == [0, 0, 0, 0, 199, 0]
+    assert [n_cached(context, 5, cache_prompt=False), n_cached(context, 1), n_cached(context, 5)] == [
+        0,
+        199,
+        0,
+    ]
+    context.set_adapters([model.adapter(adapter_paths[0])])
+    assert n_cached(context, 1) == 0
+    context = model.context(n_seq_max=1, cache_ram=0)
+    assert [n_cached(context, seed) for seed in (1, 2, 1)] == [0, 0, 0]
