@@ -30,10 +30,11 @@ from ._errors import (
 from ._loading.devices import devices
 from ._loading.placement import Placement
 from ._loop.results import Chunk, Completion, FinishReason, Logprob, Score, Timings, Usage
+from ._prompt.messages import Message
 from ._prompt.prepare import Prompt
-from ._prompt.template import Message
+from ._prompt.reply_format import ReplyFormat
 from ._prompt.tools import Tool
-from ._reply.calls import ToolCall
+from ._reply.calls import ToolCall, ToolCallDelta
 from ._safe.context import Memory
 from ._safe.devices import Device, Engine, engine
 
@@ -66,6 +67,7 @@ __all__ = [
     "Placement",
     "Prompt",
     "QueueFullError",
+    "ReplyFormat",
     "Request",
     "Score",
     "Sequence",
@@ -75,6 +77,7 @@ __all__ = [
     "Timings",
     "Tool",
     "ToolCall",
+    "ToolCallDelta",
     "Usage",
     "Vocab",
     "connect",

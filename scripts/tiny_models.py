@@ -89,6 +89,15 @@ def _shapes(
             f"{name}.bias": block[f"{name}.weight"][:1] for name in ("attn_output", "ffn_up", "ffn_down")
         }
         block |= {f"attn_{name}.bias": vector for name in "qkv"}
+    elif architecture == "gpt2":
+        outer |= {"position_embd.weight": (n_ctx, width), "output_norm.bias": vector}
+        block = {name: shape for name, shape in block.items() if "ffn" in name or "output" in name}
+        block |= {
+            "attn_qkv.weight": (3 * width, width),
+            "attn_norm.weight": vector,
+            "ffn_norm.weight": vector,
+        }
+        block |= {name.replace("weight", "bias"): shape[:1] for name, shape in block.items()}
     elif architecture == "mamba":
         inner = 2 * width
         block = {
@@ -149,6 +158,18 @@ def _recite(tensors: Tensors, script: list[int]) -> None:
             tensors["token_embd.weight"][token] = np.eye(tensors["output.weight"].shape[1])[step + 1]
 
 
+def _say(tensors: Tensors, replies: Sequence[tuple[int, Sequence[int]]]) -> None:
+    """Make each position choose its token of a reply, or else the end, whatever came before."""
+    for name, values in tensors.items():
+        values[:] = name.endswith("norm.weight")
+    chosen = np.full(len(tensors["position_embd.weight"]), 2)
+    for n_prompt, tokens in replies:
+        chosen[n_prompt - 1 : n_prompt - 1 + len(tokens)] = tokens
+    distinct, directions = np.unique(chosen, return_inverse=True)
+    tensors["position_embd.weight"][np.arange(len(chosen)), directions] = 1
+    tensors["output.weight"][distinct, np.arange(len(distinct))] = 10
+
+
 def _save(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
     for name, values in tensors.items():
         writer.add_tensor(name, values)
@@ -168,6 +189,7 @@ def write(
     markers: Sequence[str] = (),
     added: Sequence[str] = (),
     script: Sequence[bytes | str] = (),
+    replies: Sequence[tuple[int, Sequence[int]]] = (),
     filler: int = 0,
     width: int = 64,
     layers: int = 2,
@@ -177,11 +199,12 @@ def write(
     poisoned: bool = False,
     metadata: Sequence[tuple[str, Any]] = (),
 ) -> Path:
-    """`architecture` is llama, gemma2 (a sliding window of 8), mamba (recurrent), lfm2 (hybrid) or bert.
+    """`architecture` is llama, gemma2 (a window of 8), mamba (recurrent), lfm2 (hybrid), gpt2 or bert.
 
     `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens, and
     `added` are user-defined ones. A model with a `script` recites those distinct pieces and markers, and
-    stops. A `poisoned` one has NaNs. `filler` tokens make the vocabulary larger.
+    stops. A gpt2 with `replies`, each the length of a prompt and tokens, says those after such a prompt.
+    A `poisoned` one has NaNs. `filler` tokens make the vocabulary larger.
     """
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
     writer.add_block_count(layers)
@@ -190,7 +213,9 @@ def write(
     writer.add_feed_forward_length(0 if architecture == "mamba" else 2 * width)
     writer.add_head_count(0 if architecture == "mamba" else _heads(width))
     writer.add_layer_norm_rms_eps(EPSILON)
-    if architecture == "gemma2":
+    if architecture == "gpt2":
+        writer.add_layer_norm_eps(EPSILON)
+    elif architecture == "gemma2":
         writer.add_sliding_window(8)
     elif architecture == "lfm2":
         writer.add_head_count_kv([n % 2 * _heads(width) for n in range(layers)])
@@ -228,6 +253,8 @@ def write(
     tensors = _random(_shapes(architecture, len(tokens), width, layers, n_ctx), seed)
     if script:
         _recite(tensors, [*(tokens.index(_spell(p) if isinstance(p, bytes) else p) for p in script), 2])
+    if replies:
+        _say(tensors, replies)
     if poisoned:
         tensors["output_norm.weight"][0] = np.nan
     _save(writer, tensors)

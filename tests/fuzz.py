@@ -7,30 +7,50 @@ from itertools import pairwise
 
 import llamapy
 from llamapy import _state_file as state_file
-from llamapy._reply.calls import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, as_message
+from llamapy._prompt import known
+from llamapy._reply.calls import as_message
+from llamapy._reply.form import ARGUMENTS, NAME, CallForm, Format, Notation, Pairs, Thought
 from llamapy._reply.parser import ReplyParser, Syntax
 
-FORMATS = [HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED]
+THINK = Thought("<think>", "</think>", "\n\n")
+_TAGS = Pairs("<k>", "</k>", "</k>", "</v><k>", "</v></f>", "</f>", "raw")
+CALLS = {
+    "hermes": known.GENERIC,
+    "llama": CallForm(f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}', between="; "),
+    "list": CallForm(f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}', "[TOOL_CALLS][", ", ", "]"),
+    "named": CallForm(f"[TOOL_CALLS]{NAME}[ARGS]{ARGUMENTS}", between=""),
+    "tags": CallForm(f"<tool_call>{NAME}{ARGUMENTS}", pairs=_TAGS),
+    "python": known.unwritten_calls("List of tools: "),
+    "gemma": CallForm(f"<tool_call>{NAME}{ARGUMENTS}", notation=Notation(",", ":", "<q>", bare_keys=True)),
+}
+FORMATS = {name: Format(thought=THINK, ends=("</turn>",), calls=(call,)) for name, call in CALLS.items()}
+FORMATS["channels"] = Format(
+    thought=Thought("<think>", "</turn>"), text_openers=("<q>",), separator="</turn>", calls=(CALLS["named"],)
+)
+TOOLS = {"f": {}, "g": {}}
 # A fuzzer would take long to spell these, so each byte stands for one.
-WORDS = [
-    b"<think>",
-    b"</think>",
-    b'{"name": "f", "arguments": ',
-    b'{"name": "f", "parameters": {"a": ',
-    b"{}}",
+WORDS = ["<think>", "</think>", '{"name": "f", "arguments": ', '{"name": "f", "parameters": {"a": ', "{}}"]
+WORDS += ['{"a": ', '"\\ud800"', "1e999", "NaN", "[" * 70, '"{}"', "f[ARGS]", "}}", "[TOOL_CALLS]", "</turn>"]
+WORDS += [
+    "<tool_call>",
+    "</tool_call>",
+    "f<k>a</k>",
+    "</v>",
+    "</f>",
+    "<q>",
+    "f{a:",
+    "<|tool_call_start|>[f(a=",
 ]
-WORDS += [b'{"a": ', b'"\\ud800"', b"1e999", b"NaN", b"[" * 70, b'"{}"', b"f[ARGS]", b"}}"]
-WORDS += [bytes([byte]) for byte in '{}[]",; \n1<é'.encode()]
-WORDS += sorted({marker.encode() for form in FORMATS for marker in form.markers})
+WORDS = [word.encode() for word in WORDS] + [bytes([byte]) for byte in "{}[]()\",;'\\ \n1<é".encode()]
 
 
 def parse(syntax, data, step):
     parser, taken = ReplyParser(syntax), []
     for start, end in pairwise(range(0, len(data) + step, step)):
         parser.feed(data[start:end])
-        taken.append(parser.take())
+        taken.append(parser.take()[:2])
     calls = parser.finish()
-    text, reasoning = map("".join, zip(*taken, parser.take(), strict=True))
+    text, reasoning = map("".join, zip(*taken, parser.take()[:2], strict=True))
     return text, reasoning, calls
 
 
@@ -50,10 +70,11 @@ def tools(data):
     """Pieces give what the whole gives, no text is lost, and every call can go back into a conversation."""
     choice, step = data[:2].ljust(2, b"\0")
     reply = b"".join(WORDS[byte % len(WORDS)] for byte in data[2:12])
-    syntax = Syntax((), bool(choice & 4), bool(choice & 8), FORMATS[choice & 3], {"f"})
+    start = ("text", "header", "thought", "answer")[choice >> 3 & 3]
+    syntax = Syntax(["1;"] * (choice >> 7), [*FORMATS.values()][choice & 7], start, TOOLS)
     text, _, calls = whole = parse(syntax, reply, len(reply) + 1)
     assert parse(syntax, reply, 1 + step % 8) == whole
-    if not calls and not choice & 12:
+    if not calls and start == "text" and not syntax.stops and b"</turn>" not in reply:
         assert text == reply.decode(errors="replace")
     for call in calls:
         written = as_message(call)["function"]["arguments"].encode()

@@ -148,11 +148,13 @@ class Context(Closing):
         room = Room(limit, max_tokens if shifts else None)
         prepared = prepare(self._encoder, prompt, options, room, forces=not has_logprobs)
         reply = prepared.reply
-        if reply.grammar and options["ignore_eos"]:
+        if reply.guidance and reply.guidance.whole and options["ignore_eos"]:
             raise ValueError("a constrained reply ends when it is complete, so it cannot take ignore_eos")
         if not shifts:
             max_tokens = min(max_tokens, limit - len(prepared.tokens))
-        opening = reply.grammar.opening[:max_tokens] if reply.grammar else []
+        guide = reply.guidance.start() if reply.guidance else None
+        opening = guide.opening[:max_tokens] if guide else []
+        complete = guide is not None and guide.complete and opening == guide.opening
         request = GenerateRequest(
             tokens=prepared.tokens + opening,
             logits=None if opening else logits,
@@ -160,12 +162,12 @@ class Context(Closing):
             pin=pin,
             max_tokens=max_tokens - len(opening),
             sampling=check_sampling(vocab, options, limit),
-            grammar=reply.grammar,
+            guidance=reply.guidance,
             logprobs=options["logprobs"],
             n_keep=prepared.n_keep,
-            allows_bursts=not (reply.grammar or reply.syntax.stops or has_logprobs),
+            allows_bursts=not (guide or reply.syntax.stops or has_logprobs),
         )
-        return GenerationOutput(request, len(prepared.tokens), reply, vocab, streaming)
+        return GenerationOutput(request, len(prepared.tokens), complete, reply, vocab, streaming)
 
     @overload
     def generate(

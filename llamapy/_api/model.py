@@ -16,7 +16,9 @@ from .._loading.progress import ProgressOption, reporting
 from .._options import Option, options_of, resolve, takes
 from .._prompt.chat import Chat
 from .._prompt.encoder import Encoder
-from .._prompt.template import Message, template_source
+from .._prompt.messages import Message
+from .._prompt.reply_format import ReplyFormat, describe
+from .._prompt.template import template_source
 from .._prompt.tools import Tool
 from .._safe import background
 from .._safe.background import Task
@@ -112,6 +114,12 @@ class Model(Closing):
     def closed(self) -> bool:
         return self._handle.closed
 
+    @property
+    def reply_format(self) -> ReplyFormat:
+        """How the model thinks and calls tools, as learned from its template. Raises `TemplateError`."""
+        self._handle.check_open()
+        return describe(self._encoder.dialect(with_tools=True).learned)
+
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and the like, if the model wants them. `parse_special` parses markers."""
         self._handle.check_open()
@@ -128,10 +136,11 @@ class Model(Closing):
         tools: Iterable[Tool] | None = None,
         *,
         template_vars: Mapping[str, Any] | None = None,
+        prefill: bool = False,
     ) -> list[int]:
         """The prompt that these messages become, ready for a reply. Raises `TemplateError`."""
         self._handle.check_open()
-        return Chat(self._encoder, messages).offer(tools, template_vars).tokens()
+        return Chat(self._encoder, messages).offer(tools, template_vars, bool(prefill)).tokens()
 
     @takes(ContextOptions)
     def context(self, **options: Unpack[ContextOptions]) -> Context:

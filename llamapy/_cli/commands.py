@@ -59,6 +59,7 @@ def info(arguments: argparse.Namespace) -> None:
                 ("trained context", f"{model.n_ctx_train:,} tokens"),
                 ("vocabulary", f"{model.n_vocab:,} tokens ({model.vocab.type})"),
                 ("chat template", "yes" if model.chat_template else "no"),
+                *_reply_format(model),
             ]
         )
         print(f"\n{model.placement}\n")
@@ -68,6 +69,21 @@ def info(arguments: argparse.Namespace) -> None:
             _table(
                 (key, json.dumps(value, ensure_ascii=False)) for key, value in sorted(model.metadata.items())
             )
+
+
+def _reply_format(model: llamapy.Model) -> list[tuple[str, str]]:
+    if not model.chat_template:
+        return []
+    try:
+        form = model.reply_format
+    except llamapy.TemplateError as error:
+        return [("tools", str(error))]
+    shown = "described in the system message" if form.generic_tools else "shown by the template"
+    return [
+        ("reasoning", (form.reasoning or "none").replace("\n", "\\n")),
+        ("tools", f"{shown}; {'several calls' if form.parallel_tool_calls else 'one call'} in a reply"),
+        ("tool call", form.tool_call.replace("\n", "\\n")),
+    ]
 
 
 def _engine_info() -> None:

@@ -83,12 +83,18 @@ class ScoreOutput(RequestOutput):
 class GenerationOutput(RequestOutput):
     """Turns tokens into chunks. With `streaming`, each goes to the outbox.
 
-    The request's last tokens, after the first `n_prompt`, are those with which its grammar forces the reply
-    to open. If the reply ends with them, the output is done from the start.
+    The request's last tokens, after the first `n_prompt`, are those with which its guide forces the reply
+    to open. If it is `complete` with them, the output is done from the start.
     """
 
     def __init__(
-        self, request: GenerateRequest, n_prompt: int, spec: ReplySpec, vocab: VocabHandle, streaming: bool
+        self,
+        request: GenerateRequest,
+        n_prompt: int,
+        complete: bool,
+        spec: ReplySpec,
+        vocab: VocabHandle,
+        streaming: bool,
     ) -> None:
         super().__init__(request)
         self._spec, self._vocab, self._streaming = spec, vocab, streaming
@@ -105,8 +111,6 @@ class GenerationOutput(RequestOutput):
 
         opening = request.tokens[n_prompt:]
         self._tokens_left = len(opening) + request.max_tokens
-        grammar = request.grammar
-        complete = grammar is not None and grammar.complete and opening == grammar.opening
         if opening or complete or not self._tokens_left:
             ended = self._add_sample(Sample(opening, ends_reply=complete))
             if ended:
@@ -129,7 +133,7 @@ class GenerationOutput(RequestOutput):
         tokens = sample.tokens[: self._tokens_left]
         self._tokens_left -= len(tokens)
         for token in tokens:
-            self._parser.feed(self._vocab.piece(token), is_control=token in self._vocab.control)
+            self._parser.feed(self._vocab.piece(token), token)
         reason: FinishReason | None = None
         if self._parser.stopped or (sample.ends_reply and len(tokens) == len(sample.tokens)):
             reason = "stop"
@@ -147,11 +151,11 @@ class GenerationOutput(RequestOutput):
             if calls and reason == "stop":
                 reason = "tool_calls"
             self._ended_at = time.perf_counter()  # before the reader can see the last chunk
-        text, reasoning = self._parser.take()
+        text, reasoning, deltas = self._parser.take()
         logprobs = None
         if self._has_logprobs:
             logprobs = [logprob] if logprob else []
-        chunk = Chunk(text, tokens, reasoning, logprobs, calls, reason)
+        chunk = Chunk(text, tokens, reasoning, logprobs, calls, reason, deltas)
         self._chunks.append(chunk)
         if self._streaming:
             self.outbox.put(chunk)
@@ -193,8 +197,9 @@ class GenerationOutput(RequestOutput):
         schema = self._spec.schema
         if not schema or completion.finish_reason != "stop" or self._parser.stopped:
             return completion
+        prefill = self._spec.guidance.prefill if self._spec.guidance else ""
         try:
-            return replace(completion, parsed=schema.parse(completion.text))
+            return replace(completion, parsed=schema.parse(prefill + completion.text))
         except (ValueError, RecursionError) as cause:
             error = GrammarError(f"the reply {completion.text!r} is refused by its schema: {cause}")
             error.completion = completion

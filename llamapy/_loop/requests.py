@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from .._reply.constraint import Grammar
+    from .._reply.guide import Guidance
     from .._safe.adapter import AdapterHandle
     from .._safe.sampler import Sampling
 
@@ -45,7 +45,7 @@ class GenerateRequest(LoopRequest):
 
     max_tokens: int
     sampling: Sampling
-    grammar: Grammar | None = None
+    guidance: Guidance | None = None
     logprobs: int | None = None
     n_keep: int | None = None
     allows_bursts: bool = True  # whether several tokens may be sampled before Python sees any

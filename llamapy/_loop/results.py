@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
-from .._reply.calls import ToolCall, as_message
+from .._reply.calls import ToolCall, ToolCallDelta, as_message
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 Parsed = TypeVar("Parsed", covariant=True, default=Any)
@@ -45,7 +45,10 @@ class Timings:
 
 @dataclass(slots=True)
 class Chunk:
-    """What one step added to a reply. Only the last has a `finish_reason`, and any `tool_calls`."""
+    """What one step added to a reply. Only the last has a `finish_reason`, and any `tool_calls`.
+
+    `tool_call_deltas` are the parts of calls as they are written. One that is cut short never becomes a call.
+    """
 
     text: str
     tokens: list[int]
@@ -53,6 +56,7 @@ class Chunk:
     logprobs: list[Logprob] | None
     tool_calls: list[ToolCall]
     finish_reason: FinishReason | None
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

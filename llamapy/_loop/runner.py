@@ -32,16 +32,16 @@ from .step import (
 
 
 class _Sampler:
-    """Chooses one request's tokens: its chain of samplers, and its place in its grammar."""
+    """Chooses one request's tokens: its chain of samplers, and the guide of its reply."""
 
     def __init__(self, request: GenerateRequest, vocab: VocabHandle) -> None:
         self._request, self._ends = request, vocab.eog
-        self.constraint = request.grammar.start() if request.grammar else None
+        self.guide = request.guidance.start() if request.guidance else None
         self.chain = SamplerHandle(vocab, request.sampling)
         self.chain.accept(request.tokens)
 
     def mask(self) -> bytes | None:
-        return self.constraint.mask() if self.constraint else None
+        return self.guide.mask() if self.guide else None
 
     def take(self, token: int, logits: NDArray[np.float32] | None) -> Sample:
         """Go on from a token that the chain has chosen. Raises `Error` and `GrammarError`."""
@@ -51,11 +51,11 @@ class _Sampler:
             return Sample([], ends_reply=True)
         count = self._request.logprobs
         logprob = None if count is None or logits is None else top_logprobs(token, logits, count)
-        if not self.constraint:
+        if not self.guide:
             return Sample([token], logprob)
-        forced = self.constraint.advance(token)
+        forced = self.guide.advance(token)
         self.chain.accept(forced)
-        return Sample([token, *forced], logprob, self.constraint.complete)
+        return Sample([token, *forced], logprob, self.guide.complete)
 
 
 class Runner:

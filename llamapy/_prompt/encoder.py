@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from .._errors import TemplateError
 from .._reply.constraint import Lexicon
 from .._safe.vocab import VocabHandle
+from . import known
+from .dialect import Dialect
 from .markers import Markers
 from .template import ChatTemplate, Pieces
 
@@ -22,7 +24,7 @@ class Encoder:
         self.vocab = vocab
         self.source = metadata.get(_TEMPLATE_KEY) if template is None else template
         self._tool_source = metadata.get(f"{_TEMPLATE_KEY}.tool_use") if template is None else None
-        self._compiled: dict[str, ChatTemplate] = {}
+        self._compiled: dict[str, Dialect] = {}
 
     @functools.cached_property
     def controls(self) -> dict[str, int]:
@@ -33,7 +35,7 @@ class Encoder:
     def _markers(self) -> dict[str, int]:
         """What only the template may write: control tokens, and added ones that it uses, such as <think>."""
         added = {self.vocab.text(token): token for token in sorted(self.vocab.added)}
-        sources = f"{self.source} {self._tool_source}"
+        sources = f"{self.source} {self._tool_source} {known.MARKERS}"
         used = (marker for marker in added if re.fullmatch(r"<.+>|\[.+\]", marker) and marker in sources)
         return self.controls | {marker: added[marker] for marker in used}
 
@@ -47,7 +49,7 @@ class Encoder:
         pieces = [vocab.piece(token) for token in range(vocab.n_tokens)]
         return Lexicon(pieces, vocab.control | vocab.unknown | vocab.eog, vocab.eog, vocab.continuation)
 
-    def template(self, with_tools: bool) -> ChatTemplate:
+    def dialect(self, with_tools: bool) -> Dialect:
         source = (self._tool_source if with_tools else None) or self.source
         if not source:
             raise TemplateError(
@@ -57,7 +59,8 @@ class Encoder:
             ids = {name: self.vocab.special[name] for name in ("bos", "eos", "pad", "sep", "mask")}
             ids["unk"] = min(self.vocab.unknown, default=None)
             special = {f"{name}_token": self.vocab.text(id) for name, id in ids.items() if id is not None}
-            self._compiled[source] = ChatTemplate(source, Markers(self._markers), special)
+            template = ChatTemplate(source, Markers(self._markers), special)
+            self._compiled[source] = Dialect(template, self._markers, self.vocab.eog)
         return self._compiled[source]
 
     def raw(self, text: str) -> list[int]:
@@ -66,6 +69,11 @@ class Encoder:
         if self.vocab.add_eos and tokens[-1:] == [self.vocab.special["eos"]]:
             del tokens[-1]  # it would tell the model that the text is over
         return tokens if text else []
+
+    def following(self, text: str) -> list[int]:
+        """Users' text in the middle of a text, where no space may be added."""
+        tokens = self.vocab.continuation(text.encode())
+        return tokens if self._reserved.isdisjoint(tokens) else self.vocab.plain(text, self._reserved)
 
     def encode(self, pieces: Pieces) -> list[int]:
         """The template's markers become control tokens, and nothing else can."""

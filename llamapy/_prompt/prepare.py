@@ -2,45 +2,22 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from typing_extensions import TypedDict
 
-from .._errors import ContextFullError, GrammarError
-from .._options import Option, text, texts
-from .._reply import grammar
-from .._reply.calls import Format
-from .._reply.json_rules import blame, json_rule
-from .._reply.parser import THINK, Syntax
-from .._reply.rules import Rules
-from .._reply.schema import Schema
-from .._reply.spec import ReplyOptions, ReplySpec, SchemaOption
+from .._errors import ContextFullError
+from .._options import text
+from .._reply.spec import ReplySpec
 from .chat import Chat
 from .encoder import Encoder
-from .template import Message
-from .tools import Tool
+from .messages import Message
+from .reply_spec import PromptOptions, reply_spec
 
 Tokens = Sequence[int] | Sequence[np.integer[Any]] | np.ndarray[Any, Any]
 Prompt = str | Tokens | Sequence[Message]
 
-_CONSTRAINTS = ("schema", "regex", "grammar")
-_PROMPT_TAIL = 8  # tokens, enough to hold "<think>" and the white space after it
-
-
-class ChatOptions(TypedDict, total=False):
-    tools: Annotated[Sequence[Tool] | None, Option(None, "OpenAI-style definitions, or typed functions.")]
-    tool_choice: Annotated[
-        str | Mapping[str, Any],
-        Option("auto", '"auto", "none", "required", or the name of the tool to call.'),
-    ]
-    template_vars: Annotated[
-        Mapping[str, Any] | None, Option(None, "Variables for the chat template, such as enable_thinking.")
-    ]
-
-
-class PromptOptions(ChatOptions, ReplyOptions, SchemaOption, total=False):
-    pass
+_FOR_CHATS = ("tools", "template_vars", "prefill")
 
 
 @dataclass(frozen=True)
@@ -92,18 +69,20 @@ def read_choice(encoder: Encoder, choice: str | Tokens, in_chat: bool) -> list[i
 
 
 def prepare(encoder: Encoder, prompt: Prompt, options: PromptOptions, room: Room, forces: bool) -> Prepared:
-    """`forces` is as for `Grammar`. Raises `ContextFullError`, `TemplateError` and `GrammarError`."""
+    """`forces` is as for `Guidance`. Raises `ContextFullError`, `TemplateError` and `GrammarError`."""
     content = read(encoder, prompt)
     chat = content if isinstance(content, Chat) else None
     if chat:
-        chat.offer(options["tools"], options["template_vars"])
-    elif options["tools"] or options["template_vars"]:
-        raise ValueError("tools and template_vars need a prompt of messages, for the template to render")
+        chat.offer(options["tools"], options["template_vars"], options["prefill"])
+    elif given := [name for name in _FOR_CHATS if options.get(name)]:
+        raise ValueError(f"{given[0]} needs a prompt of messages, for the template to render")
+    elif options["reasoning_budget"] is not None:
+        raise ValueError("reasoning_budget needs a prompt of messages: a raw reply has no reasoning")
     tokens, n_keep = _fitted(encoder, content, room)
     if not tokens:
         raise ValueError("the prompt is empty")
     check_fits(len(tokens), room.limit)
-    return Prepared(tokens, n_keep, _reply_spec(encoder, chat, tokens, options, forces))
+    return Prepared(tokens, n_keep, reply_spec(encoder, chat, tokens, options, forces))
 
 
 def _fitted(encoder: Encoder, content: list[int] | Chat, room: Room) -> tuple[list[int], int | None]:
@@ -119,63 +98,3 @@ def _fitted(encoder: Encoder, content: list[int] | Chat, room: Room) -> tuple[li
             tokens = tokens[:n_keep] + tokens[len(tokens) - (size - n_keep) :]
     check_fits(n_keep + 2, room.limit, "system prompt, with the least room to shift,")
     return tokens, n_keep
-
-
-def _reply_spec(
-    encoder: Encoder, chat: Chat | None, tokens: list[int], options: PromptOptions, forces: bool
-) -> ReplySpec:
-    offered, required = _tool_choice(chat.tools if chat else [], options["tool_choice"])
-    form = chat.template.tool_format() if chat and offered else None
-    given = [name for name in _CONSTRAINTS if options.get(name) is not None] + (["tools"] if offered else [])
-    if len(given) > 1:
-        raise ValueError(f"{given[0]} and {given[1]} each decide the form of the reply; give only one")
-    tail = b"".join(map(encoder.vocab.piece, tokens[-_PROMPT_TAIL:]))
-    thinking = bool(chat) and tail.rstrip().endswith(THINK.encode())
-
-    schema = None if options["schema"] is None else Schema(options["schema"])
-    rules, compiled = Rules(), None
-    if start := _answer(encoder, rules, options, schema, offered if required else [], form):
-        start = grammar.after_thought(rules, start, encoder.controls) if thinking else start
-        try:
-            compiled = encoder.lexicon.compile(rules.grammar(start), forces)
-        except GrammarError as error:
-            raise GrammarError((schema and blame(schema.enforced)) or str(error)) from None
-
-    stops = texts("stop", () if options["stop"] is None else options["stop"])
-    free_chat = bool(chat) and not compiled
-    names = {tool["function"]["name"] for tool in offered}
-    syntax = Syntax(stops, free_chat, thinking, form, names, free_chat and encoder.vocab.adds_space)
-    return ReplySpec(syntax, compiled, schema)
-
-
-def _answer(
-    encoder: Encoder,
-    rules: Rules,
-    options: PromptOptions,
-    schema: Schema | None,
-    required: list[dict[str, Any]],
-    form: Format | None,
-) -> str | None:
-    if schema:
-        return json_rule(rules, schema.enforced)
-    if options["regex"] is not None:
-        return grammar.from_regex(rules, options["regex"])
-    if options["grammar"] is not None:
-        return grammar.from_gbnf(rules, options["grammar"], encoder.vocab.find, encoder.vocab.eog)
-    return grammar.from_tools(rules, required, form, encoder.controls) if form and required else None
-
-
-def _tool_choice(
-    tools: list[dict[str, Any]], choice: str | Mapping[str, Any]
-) -> tuple[list[dict[str, Any]], bool]:
-    """The tools that the reply may call, and whether it must."""
-    if choice in ("auto", "none"):
-        return tools if choice == "auto" else [], False
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
-    name = function.get("name") if isinstance(function, Mapping) else None
-    chosen = tools if choice == "required" else [tool for tool in tools if tool["function"]["name"] == name]
-    if not chosen:
-        raise ValueError(
-            f"tool_choice is {choice!r}, but the tools are {[t['function']['name'] for t in tools]}"
-        )
-    return chosen, True

@@ -154,7 +154,9 @@ def _environment() -> _Sandbox:
     return environment
 
 
-Renderer = Callable[[Mapping[str, Any], datetime], str]
+Renderer = Callable[
+    [Mapping[str, Any], datetime, int], str
+]  # takes the variables, the time and the most steps
 
 
 def compile_template(source: str, markers: Markers | None) -> Renderer:
@@ -167,9 +169,9 @@ def compile_template(source: str, markers: Markers | None) -> Renderer:
     except Exception as error:
         raise TemplateError(f"the chat template is broken: {error}") from None
 
-    def render(variables: Mapping[str, Any], now: datetime) -> str:
+    def render(variables: Mapping[str, Any], now: datetime, max_steps: int) -> str:
         parts, size = [], 0
-        reset = _steps_left.set([MAX_STEPS])
+        reset = _steps_left.set([max_steps])
         try:
             for part in template.generate(variables, strftime_now=lambda form: now.strftime(unflag(form))):
                 parts.append(part)

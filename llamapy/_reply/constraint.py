@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from .._errors import GrammarError
 
 if TYPE_CHECKING:
@@ -48,6 +50,15 @@ class Lexicon:
         self.tokenizer = llguidance.LLTokenizer(wrapper, eos_token=sorted(ends))
         # Agents send the same tools on each turn, and a batch the same schema in each row.
         self.compile = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(Grammar, self.tokenizer))
+        self.pieces, self._tokenize = pieces, tokenize
+
+    def tokenize(self, data: bytes) -> list[int]:
+        """Plain tokens for these bytes, in the middle of a text."""
+        return self._tokenize(data) if data else []
+
+    def only(self, token: int) -> bytes:
+        """A mask that allows one token."""
+        return (1 << token).to_bytes((len(self.pieces) + 31) // 32 * 4, "little")
 
 
 class _Tokenizer:
@@ -62,52 +73,60 @@ class _Tokenizer:
 class Grammar:
     """A compiled grammar, which never changes. Raises `GrammarError`.
 
-    With `forces`, tokens that are the only choice are added without being sampled. `opening` are the first.
+    It allows what any of `larks` does. Alternatives that begin alike but are cut into other lexemes cannot
+    share one, since the lexer always takes the longest.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, lark: str, forces: bool) -> None:
+    def __init__(self, tokenizer: LLTokenizer, *larks: str) -> None:
         import llguidance
 
-        matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=_limits())
-        _check(matcher)
-        if warnings := matcher.get_grammar_warnings():
-            raise GrammarError(f"the constraint cannot be enforced: {'; '.join(warnings)}")
-        self._matcher, self._forces = matcher, forces
-        start = Constraint(matcher, forces)
-        self.opening = start.advance(None)
-        self.complete = start.complete
+        self._matchers = [
+            llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=_limits()) for lark in larks
+        ]
+        for matcher in self._matchers:
+            _check(matcher)
+            if warnings := matcher.get_grammar_warnings():
+                raise GrammarError(f"the constraint cannot be enforced: {'; '.join(warnings)}")
 
-    def start(self) -> Constraint:
-        """A reply's place just after the opening."""
-        return Constraint(self._matcher.deep_copy(), self._forces)
+    def start(self, tokens: Sequence[int] = ()) -> Constraint | None:
+        """A reply's place after these tokens, or None if it cannot begin with them."""
+        matchers = [matcher.deep_copy() for matcher in self._matchers]
+        alive = [matcher for matcher in matchers if not tokens or matcher.consume_tokens(list(tokens))]
+        return Constraint(alive) if alive else None
 
 
 class Constraint:
     """One reply's place in a grammar. Its methods raise `GrammarError`."""
 
-    def __init__(self, matcher: LLMatcher, forces: bool) -> None:
-        self._matcher, self._forces = matcher, forces
+    def __init__(self, matchers: list[LLMatcher]) -> None:
+        self._matcher, *self._others = matchers
 
     def mask(self) -> bytes:
         """One bit for each token that may come next."""
         mask = self._matcher.compute_bitmask()
         _check(self._matcher)
+        for other in self._others:
+            mask = (
+                np.frombuffer(mask, np.uint8) | np.frombuffer(other.compute_bitmask(), np.uint8)
+            ).tobytes()
         return mask
 
-    def advance(self, token: int | None) -> list[int]:
-        """Go past a sampled token, and past those that must come next, which are returned."""
-        if token is not None:
-            self._matcher.consume_token(token)
-        forced = self._matcher.compute_ff_tokens() if self._forces and not self.complete else []
-        if forced:
-            self._matcher.consume_tokens(forced)
+    def consume(self, tokens: list[int]) -> None:
+        self._others = [other for other in self._others if other.consume_tokens(tokens)]
+        if not self._matcher.consume_tokens(tokens) and self._others:
+            self._matcher = self._others.pop()
+        _check(self._matcher)
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        forced = [] if self._others else self._matcher.compute_ff_tokens()
         _check(self._matcher)
         return forced
 
     @property
     def complete(self) -> bool:
         """Whether nothing more can follow."""
-        return self._matcher.is_stopped()
+        return self._matcher.is_stopped() and not self._others
 
 
 def compile_error(lark: str) -> str | None:

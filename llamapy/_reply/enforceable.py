@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from .._errors import GrammarError
-from . import formats, subschemas
+from . import string_formats, subschemas
 from .subschemas import Json
 
 MAX_OPTIONAL = 2000  # properties of one object. Compiling them takes quadratic time.
@@ -128,7 +128,7 @@ def _narrow_bounds(node: Json) -> None:
 
 
 def _format_pattern(node: Json) -> str | None:
-    pattern = formats.PATTERNS.get(str(node.get("format")))
+    pattern = string_formats.PATTERNS.get(str(node.get("format")))
     return pattern and f"^{pattern}$"
 
 
@@ -140,7 +140,7 @@ def _spell_out_format(node: Json, typed: bool) -> None:
         node["allOf"] = [{"pattern": pattern}, *_list(node.get("allOf"))]
     elif pattern:
         node["pattern"] = pattern
-    if pattern or name in formats.DESCRIPTIVE or (typed and name not in formats.BUILT_IN):
+    if pattern or name in string_formats.DESCRIPTIVE or (typed and name not in string_formats.BUILT_IN):
         del node["format"]
 
 

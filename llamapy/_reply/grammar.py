@@ -1,18 +1,15 @@
-"""Regular expressions, GBNF and tool calls as rules. Each function returns what matches the reply."""
+"""Regular expressions, GBNF and whole replies as rules. Each function returns what matches its part."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from .._errors import GrammarError
 from . import gbnf
-from .calls import Format
-from .json_rules import json_rule
-from .parser import THINK_END
-from .rules import Rules, quoted
-from .schema import MAX_SCHEMA, Schema
+from .form import Format
+from .parser import Syntax
+from .rules import LINE_BREAKS, Rules, regex
+from .schema import MAX_SCHEMA
 
 MAX_GRAMMAR = MAX_SCHEMA
 
@@ -24,15 +21,9 @@ def _bounded(name: str, source: str) -> str:
 
 
 def from_regex(rules: Rules, pattern: str) -> str:
-    def escape(match: re.Match[str]) -> str:
-        return {"/": r"\/", "\n": r"\n", "\\\n": r"\n", "\r": r"\r"}.get(match[0], match[0])
-
     if not pattern:
         raise GrammarError("the regex is empty")
-    escaped = re.sub(r"(?s)\\.|[/\r\n]", escape, _bounded("regex", pattern))
-    if (len(escaped) - len(escaped.rstrip("\\"))) % 2:
-        raise GrammarError("the regex ends in a lone backslash")
-    return rules.add(f"/{escaped}/")
+    return rules.add(regex(_bounded("regex", pattern)))
 
 
 def from_gbnf(rules: Rules, source: str, find_token: gbnf.TokenFinder, ends: Collection[int]) -> str:
@@ -40,37 +31,30 @@ def from_gbnf(rules: Rules, source: str, find_token: gbnf.TokenFinder, ends: Col
     return "reply"
 
 
-def _literal(text: str, controls: Mapping[str, int]) -> str:
-    """Text in which the markers in `controls` stand for their control tokens."""
-    parts = re.split(f"({'|'.join(map(re.escape, controls))})", text) if controls else [text]
-    return " ".join(f"<[{controls[p]}]>" if p in controls else quoted(p) for p in parts if p)
+def whole_reply(rules: Rules, syntax: Syntax, answer: str | None, calls: str | None) -> str:
+    """Any thought, and then the answer or the calls."""
+    form, thought = syntax.form, syntax.form.thought
+    if syntax.start == "text":
+        return answer or calls or ""
+    if answer and form.text_openers:
+        answer = f"{rules.literal(form.text_openers[0])} {answer}"
+    body = rules.add(" | ".join(filter(None, [answer, calls])))
+    if not thought or syntax.start == "answer":
+        return body
+    joint = rules.literal(thought.joint) if syntax.answer == "exact" else f"{LINE_BREAKS}?"
+    after = body if form.separator else f"{joint} {body}"
+    closer = thought.closer.lstrip()
+    if syntax.start == "thought":
+        return f"{rules.up_to(closer)} {after}"
+    opener = thought.opener.rstrip()
+    if form.separator:
+        return f"{rules.literal(opener)} {rules.up_to(closer)} {body} | {body}"
+    lead = f"{LINE_BREAKS}?" if opener.startswith("\n") else ""
+    whole, skipped = f"{rules.literal(opener.lstrip())} {rules.up_to(closer)}", rules.literal(closer)
+    return f"{lead} ({whole} | {skipped}) {after} | {body}"
 
 
-def from_tools(
-    rules: Rules, tools: Iterable[Mapping[str, Any]], form: Format, controls: Mapping[str, int]
-) -> str:
-    """One call of one of the tools."""
-    markers = {marker: controls[marker] for marker in form.markers if marker in controls}
-    before, _, after = form.shape.partition("ARGUMENTS")
-    calls = []
-    for tool in tools:
-        function = tool["function"]
-        parameters = function.get("parameters") or {}
-        if not isinstance(parameters, dict):
-            raise GrammarError(f"the parameters of the tool {function['name']} must be a JSON Schema object")
-        unlisted = (
-            {} if parameters.keys() - {"type", "properties", "required"} else {"additionalProperties": False}
-        )
-        arguments = json_rule(rules, Schema({"type": "object", **unlisted, **parameters}).enforced)
-        start = _literal(before.replace("NAME", function["name"]), markers)
-        calls.append(f"{start} {arguments} {_literal(after, markers)}")
-    return rules.add(" | ".join(calls))
-
-
-def after_thought(rules: Rules, answer: str, controls: Mapping[str, int]) -> str:
-    """The rest of the reasoning that the prompt has opened, and then the answer."""
-    if THINK_END in controls:
-        rules.define("thought", f"/(?s:.*)/ <[{controls[THINK_END]}]>")
-    else:
-        rules.define("thought[lazy]", f"/(?s:.*)/ {quoted(THINK_END)}")
-    return f'thought "\\n\\n" {answer}'
+def message_start(rules: Rules, form: Format, calls: str, may_think: bool) -> str:
+    """A header, or a whole call, where a reply is a row of messages."""
+    headers = [*form.text_openers, *([form.thought.opener] if form.thought and may_think else [])]
+    return " | ".join([calls, *map(rules.literal, headers)])

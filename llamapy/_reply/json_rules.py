@@ -18,8 +18,6 @@ from .subschemas import DEFINITIONS, Json
 
 MAX_REORDERED = 64  # optional keys of one object: the bits of a rule's parameter
 
-# One spelling for each value: free white space would leave no token forced, and can go on for ever.
-_SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _ANNOTATIONS |= {"$schema", "$comment", *DEFINITIONS}
 
@@ -28,7 +26,7 @@ def json_rule(rules: Rules, schema: Json) -> str:
     """Add the rules for an enforceable schema, and return the name of the first."""
     nodes = [node for _, node in subschemas.walk(schema)]
     if any(map(_could_lose_keys, nodes)) and not any("$id" in node for node in nodes[1:]):
-        return _Writer(rules, schema).rule(schema)
+        return Writer(rules, schema).rule(schema)
     return rules.add(_compiled(schema))
 
 
@@ -44,9 +42,11 @@ def blame(schema: Json) -> str | None:
     return None
 
 
-def _compiled(schema: Json) -> str:
+def _compiled(schema: Json, comma: str = ", ", colon: str = ": ") -> str:
+    # One spelling for each value: free white space would leave no token forced, and can go on for ever.
+    spacing = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)
+        return "%json " + json.dumps({**schema, "x-guidance": spacing}, allow_nan=False)
     except ValueError as error:
         raise GrammarError(f"the schema is not JSON: {error}") from None
 
@@ -55,7 +55,7 @@ def _keywords(node: Json) -> set[str]:
     return node.keys() - _ANNOTATIONS
 
 
-def _is_plain_object(node: Json) -> bool:
+def is_plain_object(node: Json) -> bool:
     properties, required = node.get("properties"), node.get("required", [])
     return (
         node.get("type") == "object"
@@ -69,7 +69,7 @@ def _is_plain_object(node: Json) -> bool:
 
 
 def _could_lose_keys(node: Json) -> bool:
-    return _is_plain_object(node) and not set(list(node["properties"])[:-1]) <= set(node.get("required", []))
+    return is_plain_object(node) and not set(list(node["properties"])[:-1]) <= set(node.get("required", []))
 
 
 def _is_plain_array(node: Json) -> bool:
@@ -83,22 +83,26 @@ def _is_plain_array(node: Json) -> bool:
     )
 
 
-def _is_impossible(node: Any) -> bool:
+def is_impossible(node: Any) -> bool:
     return node is False or (isinstance(node, dict) and node.get("enum") == [])
 
 
-class _Writer:
-    def __init__(self, rules: Rules, root: Json) -> None:
+class Writer:
+    def __init__(self, rules: Rules, root: Json, comma: str = ", ", colon: str = ": ") -> None:
         self._rules, self._root = rules, root
+        self._comma, self._colon = comma, colon
         self._names: dict[int, str] = {}
         self._to_define: list[Json] = []
 
     def rule(self, schema: Json) -> str:
         first = self._name(schema)
+        self._define_all()
+        return first
+
+    def _define_all(self) -> None:
         while self._to_define:  # not by recursion, since references can lead a long way
             node = self._to_define.pop()
             self._rules.define(self._names[id(node)], self._body(node))
-        return first
 
     def _name(self, node: Any) -> str:
         if not isinstance(node, dict):
@@ -113,14 +117,17 @@ class _Writer:
         if _keywords(node) == {"$ref"} and referred is not None:
             return self._name(referred)
         if _keywords(node) == {"anyOf"} and isinstance(node["anyOf"], list):
-            possible = [member for member in node["anyOf"] if not _is_impossible(member)]
+            possible = [member for member in node["anyOf"] if not is_impossible(member)]
             if possible:
                 return " | ".join(map(self._name, possible))
-        if _is_plain_object(node):
+        if is_plain_object(node):
             return self._object(node)
         if _is_plain_array(node):
             return self._array(node)
-        return self._rules.add(_compiled(self._standing_alone(node)))
+        return self._leaf(node)
+
+    def _leaf(self, node: Json) -> str:
+        return self._rules.add(_compiled(self._standing_alone(node), self._comma, self._colon))
 
     def _standing_alone(self, node: Json) -> Json:
         """A part of the schema, with whatever it refers to."""
@@ -136,7 +143,11 @@ class _Writer:
 
     def _array(self, node: Json) -> str:
         item, least, most = self._name(node["items"]), node.get("minItems", 0), node.get("maxItems")
-        more = "" if most == 1 else f'(", " {item}){{{max(0, least - 1)},{most - 1 if most else ""}}}'
+        more = (
+            ""
+            if most == 1
+            else f"({quoted(self._comma)} {item}){{{max(0, least - 1)},{most - 1 if most else ''}}}"
+        )
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _object(self, node: Json) -> str:
@@ -146,7 +157,7 @@ class _Writer:
         one.
         """
         required = set(node.get("required", []))
-        if all(key in required or _is_impossible(value) for key, value in node["properties"].items()):
+        if all(key in required or is_impossible(value) for key, value in node["properties"].items()):
             keys = [key for key in node["properties"] if key in required]
             labels = [quoted(json.dumps(key, ensure_ascii=False) + ": ") for key in keys]
             members = [
@@ -160,7 +171,7 @@ class _Writer:
         later[-1].append('"}"')
         stage = bit = 0
         for key, value in node["properties"].items():
-            if key not in required and _is_impossible(value):
+            if key not in required and is_impossible(value):
                 continue
             label, rule = json.dumps(key, ensure_ascii=False) + ": ", self._name(value)
             opening, following = f"{quoted(label)} {rule}", f"{quoted(', ' + label)} {rule}"

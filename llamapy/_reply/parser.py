@@ -1,134 +1,274 @@
-"""Turns the bytes of a reply into text, reasoning and tool calls, as they arrive."""
+"""Turns the tokens of a reply into text, reasoning and tool calls, as they arrive."""
 
 from __future__ import annotations
 
 import codecs
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
-from .calls import Format, ToolCall
-from .scanner import Scanner, Trimmer
+from .call_reader import CallReader
+from .calls import ToolCall, ToolCallDelta
+from .cursor import Cursor, Reading, Unreadable
+from .form import CallForm, Format, Thought
+from .parts import Parts, Stopped
+from .subschemas import Json
 
-THINK, THINK_END = "<think>", "</think>"
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+
+# Where a reply can be: before any header, in a thought, at the start of the answer, or further on in it.
+Place = Literal["header", "thought", "answer", "text"]
 
 
 @dataclass(frozen=True)
 class Syntax:
-    """What a reply may hold besides text."""
+    """What a reply may hold besides text. `tools` has each one's parameters, by its name."""
 
     stops: Sequence[str] = ()
-    may_think: bool = False  # it may open with <think>
-    thinking: bool = False  # the prompt has opened it
-    tools: Format | None = None
-    tool_names: Collection[str] = ()
+    form: Format = field(default_factory=Format)
+    start: Place = "text"
+    tools: Mapping[str, Json] = field(default_factory=dict)
+    answer: Literal["free", "json", "exact"] = "free"  # nothing in a constrained answer is a marker
+    control: Collection[int] = ()  # the tokens that are left out of text
     drop_space: bool = False  # a first space is the tokenizer's, not the reply's
 
     def __post_init__(self) -> None:
         if len(self.stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops):
             raise ValueError(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
 
-    def needs(self, marker: str) -> bool:
-        """Whether the parser must see this control token, which is otherwise left out of the text."""
-        if (self.may_think or self.thinking) and marker in (THINK, THINK_END):
-            return True
-        return bool(self.tools and marker in self.tools.markers) or any(marker in stop for stop in self.stops)
-
 
 class ReplyParser:
-    """Call `feed` with each token's bytes and `finish` once, and `take` whenever convenient."""
+    """Call `feed` with each token and `finish` once, and `take` whenever convenient."""
 
     def __init__(self, syntax: Syntax) -> None:
-        self._syntax = syntax
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._stops = Scanner(syntax.stops)
+        self._syntax, self._form = syntax, syntax.form
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drop_space = syntax.drop_space
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._held: list[str] = []  # the undecided start of the reply or of its answer, or its calls
-        self._state: Callable[[str], None] = self._before_thought
+        self._cursor = Cursor()
+        self._parts = Parts(syntax.stops, syntax.form.symbols, syntax.control)
+        self._forms = syntax.form.calls if syntax.tools else ()
+        self._triggers = sorted({form.trigger for form in self._forms if form.trigger})
+        self._opening: str | None = None
+        self._is_plain = False  # all the rest is text
+        self.in_thought = False
+        self.n_calls = 0  # with those in a thought, which may yet turn out to be only that
         self.stopped = False
-        if syntax.thinking:
-            self._open_thought()
-        elif not syntax.may_think:
-            self._open_answer(after_thought=False)
+        self._reading = self._read()
+        self._advance("")
 
-    def feed(self, data: bytes, is_control: bool = False, final: bool = False) -> None:
-        if self.stopped or (is_control and not self._syntax.needs(data.decode(errors="replace"))):
+    def feed(self, piece: bytes, token: int | None = None) -> None:
+        if self.stopped:
             return
-        if self._drop_space and data:
-            data, self._drop_space = data.removeprefix(b" "), False
-        text, stop, _ = self._stops.feed(self._decode(data, final))
-        self.stopped = stop is not None
-        self._state(text + self._stops.flush() if final else text)
+        if token in self._form.symbols.by_token:
+            text = self._decoder.decode(b"", final=True) + self._form.symbols.by_token[token]
+        elif token in self._syntax.control and not self._parts.is_in_stop(piece.decode(errors="replace")):
+            return
+        else:
+            text = self._decoder.decode(piece.removeprefix(b" ") if self._drop_space else piece)
+            self._drop_space = self._drop_space and not piece
+        self._advance(text)
 
-    def take(self) -> tuple[str, str]:
-        """The text and the reasoning that have become certain since the last call."""
-        taken = "".join(self._text), "".join(self._reasoning)
-        self._text.clear()
-        self._reasoning.clear()
-        return taken
+    def take(self) -> tuple[str, str, list[ToolCallDelta]]:
+        """The text, the reasoning and the parts of calls that have become certain since the last call."""
+        return self._parts.take()
 
     def finish(self) -> list[ToolCall]:
         """Release all that is held back. What is not a whole call of a known tool stays text."""
-        self.feed(b"", final=True)
-        if self._state == self._in_thought:
-            self._reasoning.append(self._trimmer.feed(self._scanner.flush()))
-            return []
-        if self._state == self._before_thought:
-            self._open_answer(after_thought=False)
-        form, calls, rest = self._syntax.tools, list[ToolCall](), self._release() + self._scanner.flush()
-        if form and self._state == self._in_calls:
-            calls, rest = form.parse(rest, self._syntax.tool_names)
-        self._text.append(self._trimmer.feed(rest) + ("" if calls else self._trimmer.flush()))
-        return calls
+        self._cursor.ended = True
+        if not self.stopped:
+            self._advance(self._decoder.decode(b"", final=True))
+        self._reading.close()
+        if self._form.pads_text and self._syntax.answer == "free":
+            self._parts.drop_space()
+        return self._parts.finish()
 
-    def _release(self) -> str:
-        held, self._held = self._held, []
-        return "".join(held)
+    @property
+    def half_character(self) -> bytes:
+        """The bytes of a character that has only begun."""
+        return self._decoder.getstate()[0]
 
-    def _before_thought(self, text: str) -> None:
-        self._held.append(text)
-        if not text.strip() and not self._held[0].strip():
-            return
-        self._held = ["".join(self._held)]
-        start = self._held[0].lstrip()
-        if start.startswith(THINK):
-            self._held = []
-            self._open_thought()
-            self._state(start.removeprefix(THINK))
-        elif not THINK.startswith(start):
-            self._open_answer(after_thought=False)
+    def take_opening(self) -> str | None:
+        """If the last token opened a section of calls, or a message that may be one: its text so far."""
+        opening, self._opening = self._opening, None
+        return opening
 
-    def _open_thought(self) -> None:
-        self._state, self._scanner, self._trimmer = self._in_thought, Scanner([THINK_END]), Trimmer(True)
+    def _advance(self, text: str) -> None:
+        try:
+            if self._is_plain:
+                self._parts.say(text)
+            else:
+                self._cursor.feed(text)
+                next(self._reading, None)
+        except Stopped:
+            self.stopped = True
 
-    def _in_thought(self, text: str) -> None:
-        thought, end, rest = self._scanner.feed(text)
-        self._reasoning.append(self._trimmer.feed(thought))
-        if end:
-            self._open_answer(after_thought=True)
-            self._state(rest)
+    def _read(self) -> Reading[None]:
+        place: Place | None = self._syntax.start
+        self._parts.trims = bool(self._forms) or self._form.pads_text
+        if place == "answer" and self._syntax.answer != "exact":
+            yield from self._cursor.skip_space()
+        while place:
+            if place == "header":
+                place = yield from self._header()
+            elif place == "thought":
+                place = yield from self._thought()
+            else:
+                place = yield from self._answer(at_start=place == "answer")
 
-    def _open_answer(self, after_thought: bool) -> None:
-        form = self._syntax.tools
-        self._scanner, self._trimmer = Scanner([form.opener] if form else []), Trimmer(after_thought)
-        self._state = self._before_answer if form or after_thought else self._text.append
-        self._state(self._release())
+    def _header(self) -> Reading[Place]:
+        cursor, form = self._cursor, self._form
+        if form.separator and self._forms:
+            self._opening = cursor.rest
+        if form.thought and (yield from cursor.take(form.thought.opener)):
+            self._opening = None
+            return "thought"
+        if form.thought and not form.separator and (yield from cursor.take(form.thought.closer)):
+            yield from self._joint(form.thought)  # some models say so that they will not think
+        return "answer"
 
-    def _before_answer(self, text: str) -> None:
-        self._held.append(text)
-        if start := text.lstrip():
-            form = self._syntax.tools
-            self._state = self._in_calls if form and form.bare and start[0] == "{" else self._in_answer
-            self._state(self._release())
+    def _joint(self, thought: Thought) -> Reading[None]:
+        if self._syntax.answer == "exact":
+            yield from self._cursor.take_exactly(thought.joint)
+        else:
+            yield from self._cursor.skip_space()
 
-    def _in_answer(self, text: str) -> None:
-        answer, opener, rest = self._scanner.feed(text)
-        self._text.append(self._trimmer.feed(answer))
-        if opener:
-            self._state = self._in_calls
-            self._state(opener + rest)
+    def _thought(self) -> Reading[Place | None]:
+        """A call in a thought is only thought of, unless the thought is never closed."""
+        cursor, thought = self._cursor, self._form.thought
+        assert thought
+        self.in_thought = True
+        self._parts.begin_thought()
+        closer = thought.closer.lstrip()
+        markers = [closer, *(() if self._form.separator else self._triggers)]
+        held: list[str] = []  # from the first call on
 
-    def _in_calls(self, text: str) -> None:
-        self._held.append(text)
+        def keep(text: str) -> None:
+            if held:
+                held.append(text)
+            else:
+                self._parts.think(text)
+
+        while (marker := (yield from cursor.until(markers, keep))) not in (closer, None):
+            if section := (yield from self._section(is_real=False)):
+                held.append(section)
+            else:
+                keep(self._form.symbols.spell(cursor.skip(len(marker or ""))))
+        self.in_thought = False
+        if marker is None:
+            cursor.unread("".join(held))
+            return "answer" if held else None
+        self._parts.think(self._form.symbols.spell("".join(held)))
+        cursor.skip(len(closer))
+        if self._form.separator:
+            return "header"
+        yield from self._joint(thought)
+        return "answer"
+
+    def _answer(self, at_start: bool) -> Reading[Place | None]:
+        cursor, form = self._cursor, self._form
+        has_calls = at_start and (yield from self._answer_start())
+        markers = [] if self._syntax.answer != "free" and not has_calls else self._markers()
+        if not markers:
+            self._is_plain = True
+            self._parts.say(cursor.rest)
+            return None
+        while marker := (yield from cursor.until(markers, self._parts.say)):
+            if marker == form.separator:
+                cursor.skip(len(marker))
+                return "header"
+            if marker in form.ends:
+                if not (yield from self._ending(marker)):
+                    self._parts.say(cursor.skip(len(marker)))
+            elif not (yield from self._sections()):
+                self._parts.show_markers()
+                self._parts.say(cursor.skip(len(marker)))
+        return None
+
+    def _markers(self) -> list[str]:
+        form = self._form
+        return [*form.ends, *([form.separator] if form.separator else self._triggers)]
+
+    def _ending(self, marker: str) -> Reading[bool]:
+        """Pass the marker if the reply ends after it, or calls follow."""
+        cursor = self._cursor
+        for trigger in self._triggers:
+            if (yield from cursor.ahead(marker + trigger)):
+                cursor.skip(len(marker))
+                return True
+        offset = len(marker)
+        while (found := (yield from cursor.peek(offset))).isspace():
+            offset += 1
+        cursor.skip(0 if found else offset)
+        return not found
+
+    def _answer_start(self) -> Reading[bool]:
+        """Pass the header of the text, or else any calls. Returns whether there were calls."""
+        for opener in self._form.text_openers:
+            if (yield from self._cursor.take(opener)):
+                yield from self._cursor.take_exactly(opener[len(opener.rstrip()) :])
+                self._opening = None
+                self._parts.begin_text()
+                return False
+        for form in self._forms:
+            is_open = (yield from self._cursor.ahead(form.trigger or form.opening)) is not None
+            if is_open and (yield from self._sections()):
+                return True
+            if is_open:
+                self._parts.show_markers()
+                break
+        return False
+
+    def _sections(self) -> Reading[bool]:
+        """Read the sections that follow each other here. Returns whether there were any."""
+        if not (yield from self._section(is_real=True)):
+            return False
+        while not self._form.separator and (yield from self._next_section()):
+            pass
+        return True
+
+    def _next_section(self) -> Reading[bool]:
+        """Forms that have no trigger are looked for after a call too."""
+        for form in self._forms:
+            if not form.trigger and (yield from self._cursor.ahead(form.between + form.opening)):
+                between = self._cursor.skip((yield from self._cursor.ahead(form.between)) or 0)
+                if (yield from self._section(is_real=True)):
+                    return True
+                self._parts.say(between)
+                break
+        return False
+
+    def _section(self, is_real: bool) -> Reading[str]:
+        """Read calls, and return their text. The cursor stays before whatever is not a whole call."""
+        if not self._form.separator:
+            self._opening = self._cursor.rest
+        read: list[str] = []
+        for form in self._forms:
+            if text := (yield from self._call(form, form.lead, is_real)):
+                read.append(text)
+                break
+        while read and form.lead:
+            length = yield from self._cursor.ahead(form.tail, or_end=True)
+            if form.tail and length is not None:
+                read.append(self._cursor.skip(length))
+                break
+            if not (text := (yield from self._call(form, form.between, is_real))):
+                break
+            read.append(text)
+        self._opening = None
+        return "".join(read)
+
+    def _call(self, form: CallForm, before: str, is_real: bool) -> Reading[str]:
+        cursor, parts = self._cursor, self._parts
+        on_arguments = parts.add_arguments if is_real else lambda _call, _text: None
+        cursor.mark()
+        try:
+            yield from cursor.expect(before)
+            reader = CallReader(cursor, form, self._syntax.tools, self._form.symbols.spell, on_arguments)
+            call = yield from reader.read()
+        except Unreadable:
+            cursor.unread(cursor.unmark())
+            return ""
+        self.n_calls += 1
+        if is_real:
+            parts.add_call(call)
+        return cursor.unmark()

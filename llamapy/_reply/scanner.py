@@ -21,7 +21,7 @@ class Scanner:
         if found:
             end, start = min(found)
             return text[:start], text[start:end], text[end:]
-        cut = min(_possible_start(text, marker) for marker in self._markers)
+        cut = min(possible_start(text, marker) for marker in self._markers)
         self._held = text[cut:]
         return text[:cut], None, ""
 
@@ -30,8 +30,9 @@ class Scanner:
         return held
 
 
-def _possible_start(text: str, marker: str) -> int:
-    start = max(0, len(text) - len(marker))
+def possible_start(text: str, marker: str, at: int = 0) -> int:
+    """Where the text, from `at` on, ends in the beginning of the marker; or else its length."""
+    start = max(at, len(text) - len(marker) + 1)
     while (start := text.find(marker[0], start)) >= 0:
         if marker.startswith(text[start:]):
             return start
@@ -44,13 +45,20 @@ class Trimmer:
 
     def __init__(self, leading: bool) -> None:
         self._leading = leading
+        self._has_text = False
         self._held: list[str] = []
+
+    def begin_paragraph(self) -> None:
+        """If more text comes, one empty line will stand before it, in place of any other white space."""
+        self._held = ["\n\n"] if self._has_text or not self._leading else []
+        self._leading = True
 
     def feed(self, text: str) -> str:
         if self._leading:
             text = text.lstrip()
             self._leading = not text
         body = text.rstrip()
+        self._has_text = self._has_text or bool(body)
         ready = self.flush() + body if body else ""
         self._held.append(text[len(body) :])
         return ready

@@ -18,9 +18,9 @@ _WRAPPER_KEYS = {"type", "name", "description", "strict", "schema"}
 
 
 class Schema:
-    """Raises `GrammarError` and `TypeError`."""
+    """With `any_format`, an unknown format allows any string. Raises `GrammarError` and `TypeError`."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, any_format: bool = False) -> None:
         self._type = None if isinstance(source, Mapping) else source
         if self._type is not None:
             from . import type_schema
@@ -31,7 +31,7 @@ class Schema:
         except ValueError as error:
             raise GrammarError(str(error)) from None
         self.enforced = copy.deepcopy(self._given)
-        self._is_relaxed = enforceable.rewrite(self.enforced, typed=self._type is not None)
+        self._is_relaxed = enforceable.rewrite(self.enforced, typed=any_format or self._type is not None)
 
     def parse(self, text: str) -> Any:
         """The value of a reply that fits `enforced`. Raises `ValueError`, which names the field."""

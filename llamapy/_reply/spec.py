@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 from .._options import Option
-from .constraint import Grammar
+from .guide import Guidance
 from .parser import Syntax
 from .schema import Schema
 
@@ -19,6 +19,9 @@ class ReplyOptions(TypedDict, total=False):
     stop: Annotated[str | Sequence[str] | None, Option(None, "Strings that end the reply, and are left out.")]
     regex: Annotated[str | None, Option(None, "A regular expression that the whole reply must match.")]
     grammar: Annotated[str | None, Option(None, "A GBNF grammar that the reply must follow.")]
+    reasoning_budget: Annotated[
+        int | None, Option(None, "Close the model's reasoning after this many tokens. By default, never.")
+    ]
 
 
 class SchemaOption(TypedDict, total=False):
@@ -32,8 +35,8 @@ class SchemaOption(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ReplySpec:
-    """How to read a reply, the grammar that holds it if any, and the schema that gives its value if any."""
+    """How to read a reply, how to steer it if at all, and the schema that gives its value if any."""
 
     syntax: Syntax
-    grammar: Grammar | None = None
+    guidance: Guidance | None = None
     schema: Schema | None = None

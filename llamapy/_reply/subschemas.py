@@ -15,6 +15,9 @@ DEFINITIONS = ("$defs", "definitions")
 _ONE_SCHEMA = ("items", "additionalProperties", "propertyNames")
 _LISTS = ("anyOf", "allOf", "oneOf", "prefixItems")
 _MAPS = ("properties", "patternProperties", *DEFINITIONS)
+_ANY_TYPE = ["string", "number", "boolean", "null", "array", "object"]
+_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_TYPE_NAMES |= {list: "array", dict: "object"}
 HOLDERS = (*_ONE_SCHEMA, *_LISTS, *_MAPS)
 
 
@@ -57,6 +60,55 @@ def resolved(root: Json, node: Any) -> Json:
         seen.add(id(node))
         node = target(root, node["$ref"])
     return node if isinstance(node, dict) else {}
+
+
+def member(root: Json, key: str) -> Any:
+    """The schema of one key's value, in the object that `root` describes."""
+    node = resolved(root, root)
+    properties = node.get("properties")
+    if isinstance(properties, dict) and key in properties:
+        return properties[key]
+    return node.get("additionalProperties") or True
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_NAMES[type(value)]
+
+
+def by_type(root: Json, schema: Any) -> list[Json]:
+    """Schemas of one type each, which together allow what this one does."""
+    found: list[Json] = []
+    to_visit: list[tuple[Any, Json]] = [(schema, {})]  # each with the keywords of those around it
+    seen = set()
+    while to_visit:
+        given, around = to_visit.pop()
+        if given is False or (isinstance(given, dict) and id(given) in seen):
+            continue
+        seen.add(id(given))
+        node = around | (given if isinstance(given, dict) else {})
+        inner = _pop_alternatives(root, node)
+        to_visit += [(each, node) for each in reversed(inner or [])]
+        if inner is None:
+            found += _typed(node)
+    return found
+
+
+def _pop_alternatives(root: Json, node: Json) -> list[Any] | None:
+    if "$ref" in node:
+        return [target(root, node.pop("$ref"))]
+    for key in ("anyOf", "oneOf", "allOf"):
+        if isinstance(node.get(key), list) and (key != "allOf" or len(node[key]) == 1):
+            return list(node.pop(key))
+    return None
+
+
+def _typed(node: Json) -> list[Json]:
+    values = [node["const"]] if "const" in node else node.get("enum")
+    if isinstance(values, list):
+        return [{"type": type_of(value), "const": value} for value in values]
+    implied = ["object"] if "properties" in node else ["array"] if "items" in node else _ANY_TYPE
+    types = node.get("type", implied)
+    return [node | {"type": str(each)} for each in (types if isinstance(types, list) else [types])]
 
 
 def check_references(root: Json) -> None:

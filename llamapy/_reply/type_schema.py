@@ -12,7 +12,7 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from . import formats
+from . import string_formats
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _DIGITS = 28  # of a Decimal that states no limit: its default precision
@@ -44,13 +44,13 @@ class _Strict(_Shown):
     """Says what pydantic's own schema leaves out, so that whatever fits it also validates."""
 
     def datetime_schema(self, schema: Any) -> JsonSchemaValue:
-        return _text(f"{formats.DATE}T{formats.CLOCK}{_zone(schema)}")
+        return _text(f"{string_formats.DATE}T{string_formats.CLOCK}{_zone(schema)}")
 
     def time_schema(self, schema: Any) -> JsonSchemaValue:
-        return _text(f"{formats.CLOCK}{_zone(schema)}")
+        return _text(f"{string_formats.CLOCK}{_zone(schema)}")
 
     def timedelta_schema(self, schema: Any) -> JsonSchemaValue:
-        return _text(formats.DURATION)
+        return _text(string_formats.DURATION)
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
@@ -85,8 +85,8 @@ def _text(pattern: str) -> JsonSchemaValue:
 def _zone(schema: Any) -> str:
     wanted = schema.get("tz_constraint")
     if wanted is None:
-        return f"{formats.ZONE}?"
-    return "" if wanted == "naive" else formats.ZONE
+        return f"{string_formats.ZONE}?"
+    return "" if wanted == "naive" else string_formats.ZONE
 
 
 def _decimal_pattern(digits: int | None, places: int | None) -> str:

@@ -5,10 +5,10 @@ import threading
 import tracemalloc
 
 import pytest
+from fuzz import FORMATS
 from helpers import TEMPLATES, user
 
 import llamapy
-from llamapy._reply.calls import HERMES
 from llamapy._reply.json_rules import json_rule
 from llamapy._reply.parser import ReplyParser, Syntax
 from llamapy._reply.rules import Rules
@@ -38,7 +38,7 @@ def cost(work):
 
 
 def reply(pieces):
-    parser = ReplyParser(Syntax(["never!"], True, False, HERMES, {"f"}))
+    parser = ReplyParser(Syntax(["never!"], FORMATS["hermes"], "header", {"f": {}}))
     for piece in pieces:
         parser.feed(piece)
         parser.take()
@@ -54,7 +54,8 @@ JOBS = {
     ),
     "blank reply": lambda _, n: reply([b" "] * n),
     "almost a stop": lambda _, n: reply([b"never"] * n),
-    "calls": lambda _, n: reply([b'<tool_call>{"name": "f"}</tool_call>'] * n),
+    "calls": lambda _, n: reply([b'<tool_call>{"name": "f", "arguments": {}}</tool_call>'] * n),
+    "a long argument": lambda _, n: reply([b'<tool_call>{"name": "f", "arguments": {"a": "', *[b"a\\n"] * n]),
     "reply": lambda model, n: model.context(n_ctx=4096).generate("a", max_tokens=n, ignore_eos=True),
     "prompts": lambda model, n: list(model.context().generate_many(["ab"] * n, max_tokens=1)),
     "embeddings": lambda model, n: model.embedder().embed(["the cat"] * n),

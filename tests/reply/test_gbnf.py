@@ -29,8 +29,8 @@ class Ours:
     def __init__(self, model, source):
         vocab = model._encoder.vocab
         rules = gbnf.to_lark(source, vocab.find, vocab.eog)
-        self.constraint = model._encoder.lexicon.compile(f"start: reply\n{rules}", False).start()
-        self.accept = self.constraint.advance
+        self.constraint = model._encoder.lexicon.compile(f"start: reply\n{rules}").start()
+        self.accept = lambda token: self.constraint.consume([token])
 
     def allowed(self, among):
         # The mask would narrow forced text to its usual tokens.

@@ -36,8 +36,22 @@ PATTERNS = {
     "base64url": _base64("[A-Za-z0-9_-]"),
 }
 
-# Those that llguidance enforces itself.
-BUILT_IN = {"duration", "email", "hostname", "ipv4", "ipv6", "uri"}
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,30}[a-zA-Z0-9])?"
+_HOST = rf"{_LABEL}(\.{_LABEL}){{0,6}}"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_GROUP = "[0-9a-fA-F]{1,4}"
+_URI_TEXT = "([a-zA-Z0-9._~!$&()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
+
+# Those that llguidance enforces itself in JSON, with their usual forms for a string that is not in JSON.
+BUILT_IN = {
+    "duration": DURATION,
+    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_LABEL}\.{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": f"{_GROUP}(:{_GROUP}){{7}}|({_GROUP}(:{_GROUP}){{0,3}})?::({_GROUP}(:{_GROUP}){{0,2}})?",
+    "uri": f"[a-zA-Z][a-zA-Z0-9+.-]*:(//{_HOST}(:[0-9]{{1,5}})?([/?]{_URI_TEXT})?|[a-zA-Z0-9]{_URI_TEXT})"
+    f"(#{_URI_TEXT})?",
+}
 
 # Those of pydantic and OpenAPI that say what a string is for, and allow any.
 DESCRIPTIVE = {"path", "file-path", "directory-path", "binary", "password"}

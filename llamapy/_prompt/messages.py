@@ -1,0 +1,138 @@
+"""Messages as users and their frameworks write them, checked and brought to one form."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from .._plain import plain, strict_json
+from .sandbox import MAX_OUTPUT
+
+Message = Mapping[str, Any]
+Messages = list[dict[str, Any]]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates disagree on the name
+
+
+def conversation(messages: Iterable[Message]) -> Messages:
+    """Check OpenAI-style messages, and copy them. Raises `TypeError` and `ValueError`.
+
+    Each then has content, each call an id and a `function`, and each result the id and name of its call.
+    """
+    given: list[Any] = plain("the conversation", list(messages), MAX_OUTPUT)
+    if not given:
+        raise ValueError("the conversation is empty")
+    found = [_message(message, f"message {index}") for index, message in enumerate(given)]
+    _pair_results(found)
+    return found
+
+
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    calls: list[dict[str, Any]] = message.get("tool_calls", [])
+    return calls
+
+
+def reasoning_of(message: Message) -> str:
+    return str(message.get(REASONING_KEYS[0], ""))
+
+
+def with_reasoning(message: Message, reasoning: str) -> dict[str, Any]:
+    return {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
+
+
+def text_of(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def joined(*contents: str | list[dict[str, Any]]) -> str:
+    """Several contents as the paragraphs of one."""
+    return "\n\n".join(filter(None, map(text_of, contents)))
+
+
+def short_id(seed: object) -> str:
+    """Nine letters and digits, which every template accepts. The same on each turn, for the cache's sake."""
+    return hashlib.sha256(str(seed).encode()).hexdigest()[:9]
+
+
+def _message(given: Any, name: str) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise TypeError(f"{name} must be a dict with a role and content, not {type(given).__name__}")
+    message = {key: value for key, value in given.items() if value is not None}
+    if not isinstance(message.get("role"), str) or not re.fullmatch(r"[\w-]+", message["role"]):
+        raise ValueError(f"{name} needs a role such as 'user', not {message.get('role')!r}")
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        raise TypeError(f"the tool_calls of {name} must be a list of dicts")
+    reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
+    if "content" not in given and not calls and reasoning is None:
+        raise ValueError(f"{name} has no content")
+    message["content"] = _content(message.get("content", ""), message["role"], name)
+    if calls:
+        message["tool_calls"] = [_call(call, name) for call in calls]
+    return message if reasoning is None else dict.fromkeys(REASONING_KEYS, reasoning) | message
+
+
+def _content(content: Any, role: str, name: str) -> Any:
+    is_list = isinstance(content, list)
+    has_parts = is_list and all(isinstance(part, dict) and "text" in part for part in content)
+    if role == "tool" and not isinstance(content, str) and not _is_typed_parts(content):
+        return json.dumps(content, ensure_ascii=False)
+    if is_list and not (has_parts and all(isinstance(part["text"], str) for part in content)):
+        raise ValueError(f"{name} has a part that is not text, and only text is supported")
+    if not is_list and not isinstance(content, str):
+        raise TypeError(
+            f"the content of {name} must be a string or a list of parts, not {type(content).__name__}"
+        )
+    return content
+
+
+def _is_typed_parts(content: Any) -> bool:
+    """A tool's result can be any list, so only the types of content parts tell that it is those."""
+    kinds = ("text", "image", "image_url", "input_audio")
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(
+            isinstance(part, dict) and part.get("type") in kinds and part["type"] in part for part in content
+        )
+    )
+
+
+def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(call.get("function"), dict):
+        call = {"id": call.pop("id", None), "type": "function", "function": call}
+        call["function"].pop("type", None)
+    function = call["function"]
+    if not isinstance(function.get("name"), str):
+        raise ValueError(f"{name} has a tool call with no name")
+    arguments = function.get("arguments")
+    if isinstance(arguments, str) and arguments.strip():
+        with suppress(ValueError, RecursionError):  # OpenAI's are JSON text, and templates want the value
+            arguments = plain(name, strict_json.decode(arguments), MAX_OUTPUT)
+    if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
+        arguments = {}
+    # A model can write arguments that are no object. Its history must render all the same.
+    function["arguments"] = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+    call.setdefault("type", "function")
+    return call
+
+
+def _pair_results(messages: Messages) -> None:
+    unanswered: dict[str, dict[str, Any]] = {}
+    for index, message in enumerate(messages):
+        if calls_of(message):
+            for number, call in enumerate(calls_of(message)):
+                call["id"] = str(call.get("id") or short_id((index, number)))
+            unanswered = {call["id"]: call for call in calls_of(message)}
+        elif message["role"] == "tool" and unanswered:
+            named = (
+                key for key, call in unanswered.items() if call["function"]["name"] == message.get("name")
+            )
+            key = str(message.get("tool_call_id") or next(named, None) or next(iter(unanswered)))
+            message["tool_call_id"] = key
+            if key in unanswered:
+                message.setdefault("name", unanswered.pop(key)["function"]["name"])

@@ -1,0 +1,112 @@
+"""The options of a chat, and from all of a request's options, what its reply may hold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from typing_extensions import TypedDict
+
+from .._errors import GrammarError
+from .._options import Option, texts
+from .._reply import grammar
+from .._reply.form import Format
+from .._reply.json_rules import blame, json_rule
+from .._reply.parser import Syntax
+from .._reply.planning import Answer, Demands, guidance
+from .._reply.schema import Schema
+from .._reply.spec import ReplyOptions, ReplySpec, SchemaOption
+from .chat import Chat
+from .encoder import Encoder
+from .tools import Tool
+
+_CONSTRAINTS = ("schema", "regex", "grammar")
+_RAW = Format()
+
+
+class ChatOptions(TypedDict, total=False):
+    tools: Annotated[
+        Sequence[Tool] | None,
+        Option(None, "Typed functions, or definitions as OpenAI, Anthropic or MCP write them."),
+    ]
+    tool_choice: Annotated[
+        str | Mapping[str, Any],
+        Option("auto", '"auto", "none", "required", or the name of the tool to call.'),
+    ]
+    parallel_tool_calls: Annotated[bool, Option(True, "Allow several calls in one reply.")]
+    prefill: Annotated[bool, Option(False, "Continue the last message, which is the assistant's.")]
+    template_vars: Annotated[
+        Mapping[str, Any] | None, Option(None, "Variables for the chat template, such as enable_thinking.")
+    ]
+
+
+class PromptOptions(ChatOptions, ReplyOptions, SchemaOption, total=False):
+    pass
+
+
+def reply_spec(
+    encoder: Encoder, chat: Chat | None, tokens: list[int], options: PromptOptions, forces: bool
+) -> ReplySpec:
+    """Raises `ValueError` and `GrammarError`."""
+    choice = options["tool_choice"]
+    offered, must_call = _tool_choice(chat.tools if chat else [], choice)
+    given = [name for name in _CONSTRAINTS if options.get(name) is not None]
+    if offered and given != ["schema"]:
+        given.append("tools")
+    if len(given) > 1:
+        raise ValueError(f"{given[0]} and {given[1]} each decide the form of the reply; give only one")
+    schema = None if options["schema"] is None else Schema(options["schema"])
+    answer = _answer(encoder, options, schema)
+    prefill = chat.prefill if chat else ""
+    if prefill and answer and not must_call:
+        offered = []  # the answer has begun
+
+    form, start = (chat.form, chat.start_of_reply(tokens)) if chat else (_RAW, "text")
+    is_held = bool(answer or must_call)
+    if is_held and form.thought and not form.thought.usual and start != "thought":
+        form = replace(form, thought=None)
+    kind: Literal["free", "json", "exact"] = (
+        "free" if must_call or not answer else "json" if schema else "exact"
+    )
+    syntax = Syntax(
+        stops=texts("stop", () if options["stop"] is None else options["stop"]),
+        form=form,
+        start=start,
+        tools={tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in offered},
+        answer=kind,
+        control=encoder.vocab.control,
+        drop_space=bool(chat) and not is_held and start in ("header", "answer") and encoder.vocab.adds_space,
+    )
+    several = options["parallel_tool_calls"] and choice in ("auto", "required")
+    demands = Demands(answer, must_call, several, options["reasoning_budget"], prefill)
+    try:
+        return ReplySpec(syntax, guidance(lambda: encoder.lexicon, syntax, demands, forces), schema)
+    except GrammarError as error:
+        raise GrammarError((schema and blame(schema.enforced)) or str(error)) from None
+
+
+def _answer(encoder: Encoder, options: PromptOptions, schema: Schema | None) -> Answer | None:
+    if schema:
+        return partial(json_rule, schema=schema.enforced)
+    if options["regex"] is not None:
+        return partial(grammar.from_regex, pattern=options["regex"])
+    if options["grammar"] is not None:
+        vocab = encoder.vocab
+        return partial(grammar.from_gbnf, source=options["grammar"], find_token=vocab.find, ends=vocab.eog)
+    return None
+
+
+def _tool_choice(
+    tools: list[dict[str, Any]], choice: str | Mapping[str, Any]
+) -> tuple[list[dict[str, Any]], bool]:
+    """The tools that the reply may call, and whether it must."""
+    if choice in ("auto", "none"):
+        return tools if choice == "auto" else [], False
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
+    name = function.get("name") if isinstance(function, Mapping) else None
+    chosen = tools if choice == "required" else [tool for tool in tools if tool["function"]["name"] == name]
+    if not chosen:
+        raise ValueError(
+            f"tool_choice is {choice!r}, but the tools are {[t['function']['name'] for t in tools]}"
+        )
+    return chosen, True

@@ -1,0 +1,163 @@
+"""Reads one tool call in a `CallForm`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import subschemas
+from .calls import ToolCall, new_id
+from .cursor import Cursor, Reading, Sink, Unreadable, read_whole
+from .form import ARGUMENTS, NAME, SLOT, CallForm, Pairs
+from .subschemas import Json
+from .values import ValueReader
+
+_NAME = re.compile(r"[\w.-]*")
+
+# Takes the call as far as it is known, which is its name and id, and more of its arguments' JSON.
+OnArguments = Callable[[ToolCall, str], None]
+
+
+class CallReader:
+    """`tools` has each one's parameters, by its name."""
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        form: CallForm,
+        tools: Mapping[str, Json],
+        spell: Callable[[str], str],
+        on_arguments: OnArguments,
+    ) -> None:
+        self._cursor, self._form, self._tools, self._spell = cursor, form, tools, spell
+        self._on_arguments = on_arguments
+        self._values = ValueReader(cursor, form.notation, spell, self._emit)
+        self._call: ToolCall | None = None
+        self._json: list[str] = []
+
+    def read(self) -> Reading[ToolCall]:
+        """Raises `Unreadable`."""
+        *parts, closing = SLOT.split(self._form.shape)
+        for part in parts:
+            if part == ARGUMENTS:
+                yield from self._pairs(self._form.pairs) if self._form.pairs else self._object()
+            elif SLOT.fullmatch(part):
+                yield from self._cursor.skip_space()
+                word = yield from self._cursor.run(_NAME)
+                if part == NAME:
+                    self._name(word)
+            else:
+                yield from self._cursor.expect(part)
+        yield from self._cursor.expect(closing, or_end=True)
+        assert self._call
+        return ToolCall(self._call.name, json.loads("".join(self._json)), self._call.id)
+
+    def _name(self, name: str) -> None:
+        if name not in self._tools or (self._call and self._call.name != name):
+            raise Unreadable
+        if not self._call:
+            self._call = ToolCall(name, {}, new_id())
+            if self._json:  # some forms name the tool last
+                self._on_arguments(self._call, "".join(self._json))
+
+    def _emit(self, text: str) -> None:
+        self._json.append(text)
+        if self._call and text:
+            self._on_arguments(self._call, text)
+
+    def _object(self) -> Reading[None]:
+        if (yield from self._cursor.skip_space()) == "{":
+            yield from self._values.value()
+            return
+        parts: list[str] = []
+        yield from ValueReader(self._cursor, self._form.notation, self._spell, parts.append).value()
+        value = json.loads("".join(parts))
+        if isinstance(value, str):  # as OpenAI's API has them
+            value = self._whole_value(value or "{}")
+        if not isinstance(value, dict | None):
+            raise Unreadable
+        self._emit(json.dumps(value or {}, ensure_ascii=False))
+
+    def _whole_value(self, text: str) -> Any:
+        """What this text spells, or else the text."""
+        cursor, parts = Cursor(text, ended=True), list[str]()
+        try:
+            read_whole(ValueReader(cursor, self._form.notation, self._spell, parts.append).value())
+        except Unreadable:
+            return text
+        return text if cursor.rest.strip() else json.loads("".join(parts))
+
+    def _pairs(self, pairs: Pairs) -> Reading[None]:
+        cursor = self._cursor
+        if (yield from cursor.take(pairs.empty)):
+            self._emit("{}")
+            return
+        yield from cursor.expect(pairs.first)
+        self._emit("{")
+        while True:
+            yield from self._pair(pairs)
+            if (yield from cursor.take(pairs.last)):
+                break
+            yield from cursor.expect(pairs.between)
+            self._emit(", ")
+        self._emit("}")
+
+    def _pair(self, pairs: Pairs) -> Reading[None]:
+        cursor, parts = self._cursor, list[str]()
+        lead = pairs.lead.lstrip() or pairs.lead
+        yield from cursor.until([lead[0]], parts.append)
+        key = "".join(parts).strip()
+        if not key or "\n" in key:
+            raise Unreadable
+        self._emit(json.dumps(self._spell(key), ensure_ascii=False) + ": ")
+        is_marked = pairs.string_lead != pairs.lead and (yield from cursor.take(pairs.string_lead))
+        if not is_marked:
+            yield from cursor.expect(pairs.lead)
+        if pairs.strings == "unescaped" and (yield from cursor.skip_space()) in ('"', "'"):
+            yield from self._unescaped(pairs)
+        elif pairs.strings == "raw" and (is_marked or pairs.string_lead == pairs.lead):
+            yield from self._typed(pairs, [{"type": "string"}] if is_marked else self._kinds(key))
+        else:
+            yield from self._values.value()
+
+    def _kinds(self, key: str) -> list[Json]:
+        root = self._tools[self._call.name] if self._call else {}
+        return subschemas.by_type(root, subschemas.member(root, key))
+
+    def _typed(self, pairs: Pairs, kinds: list[Json]) -> Reading[None]:
+        """Nothing but the schema tells the string "1" from the number."""
+        types = {kind["type"] for kind in kinds}
+        if "string" not in types:
+            yield from self._values.value()
+            return
+        if types == {"string"}:
+            self._emit('"')
+            yield from self._raw(pairs, self._values.text)
+            self._emit('"')
+            return
+        parts: list[str] = []
+        yield from self._raw(pairs, parts.append)
+        text = self._spell("".join(parts))
+        value = self._whole_value(text)
+        found = subschemas.type_of(value)
+        is_allowed = found in types or (found == "integer" and "number" in types)
+        is_text = found == "string" or not is_allowed or any(kind.get("const") == text for kind in kinds)
+        self._emit(json.dumps(text if is_text else value, ensure_ascii=False))
+
+    def _raw(self, pairs: Pairs, sink: Sink) -> Reading[None]:
+        yield from self._cursor.take_exactly(pairs.string_lead[len(pairs.string_lead.rstrip()) :])
+        if not (yield from self._cursor.until([pairs.after, pairs.string_end], sink)):
+            raise Unreadable
+
+    def _unescaped(self, pairs: Pairs) -> Reading[None]:
+        cursor = self._cursor
+        quote = cursor.skip(1)
+        self._emit('"')
+        if not (
+            yield from cursor.until([quote + pairs.between[0], quote + pairs.last[0]], self._values.text)
+        ):
+            raise Unreadable
+        cursor.skip(1)
+        self._emit('"')

@@ -1,0 +1,141 @@
+"""Steers one reply while it is sampled: which tokens may come next, and which must.
+
+A constrained reply follows one grammar from its start. Any other is free until a call opens, follows the
+calls' grammar to their end, and is then free again.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from .._errors import GrammarError
+from .constraint import Constraint, Grammar, Lexicon
+from .parser import ReplyParser, Syntax
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """With `forces`, tokens that are the only choice are added without being sampled."""
+
+    lexicon: Lexicon
+    syntax: Syntax
+    forces: bool
+    whole: Grammar | None = None
+    prefill: str = ""  # the start of `whole`'s text, which is in the prompt
+    on_opening: Grammar | None = None
+    after_budget: Grammar | None = None  # in place of `on_opening`, once no thought is allowed
+    reasoning_budget: int | None = None
+    one_call: bool = False
+
+    def start(self) -> Guide:
+        """Raises `GrammarError`."""
+        return Guide(self)
+
+
+class Guide:
+    """It starts after `opening`, the tokens that the reply must begin with. Raises `GrammarError`."""
+
+    def __init__(self, guidance: Guidance) -> None:
+        self._guidance, self._lexicon = guidance, guidance.lexicon
+        self._constraint: Constraint | None = None
+        if guidance.whole:
+            self._constraint = guidance.whole.start(self._lexicon.tokenize(guidance.prefill.encode()))
+            if not self._constraint:
+                raise GrammarError(f"the prefill {guidance.prefill[:80]!r} does not fit the constraint")
+        watches = guidance.on_opening or guidance.reasoning_budget is not None
+        self._parser = ReplyParser(guidance.syntax) if watches else None
+        self._n_thought = 0
+        self._is_closing = False  # this thought's closer is on its way
+        self._queue: deque[int] = deque()
+        self.opening = self.advance(None)
+
+    def mask(self) -> bytes | None:
+        """One bit for each token that may come next, or None if any may."""
+        if self._queue:
+            return self._lexicon.only(self._queue[0])
+        return self._constraint.mask() if self._constraint else None
+
+    @property
+    def complete(self) -> bool:
+        """Whether the reply has ended."""
+        if self._guidance.whole:
+            return self._constraint is not None and self._constraint.complete
+        has_called = self._parser is not None and self._parser.n_calls > 0
+        return self._guidance.one_call and has_called and not self._constraint
+
+    def advance(self, token: int | None) -> list[int]:
+        """Go past a sampled token, and past those that must come next, which are returned."""
+        if token is not None:
+            self._pass([token])
+        forced: list[int] = []
+        while not self.complete:
+            self._react()
+            if not self._guidance.forces:
+                break
+            more = list(self._queue) or (self._constraint.forced() if self._constraint else [])
+            if not more:
+                break
+            self._pass(more)
+            forced += more
+        return forced
+
+    def _pass(self, tokens: list[int]) -> None:
+        if self._constraint:
+            self._constraint.consume(tokens)
+            if self._constraint.complete and not self._guidance.whole:
+                self._constraint = None
+        for token in tokens:
+            if self._queue:
+                self._queue.popleft()
+            if self._parser:
+                self._n_thought += self._parser.in_thought
+                self._parser.feed(self._lexicon.pieces[token], token)
+                self._parser.take()
+                self._is_closing = self._is_closing and self._parser.in_thought
+
+    def _react(self) -> None:
+        parser, guidance = self._parser, self._guidance
+        if not parser:
+            return
+        budget = guidance.reasoning_budget
+        is_spent = budget is not None and self._n_thought >= budget
+        opening = parser.take_opening()
+        grammar = guidance.after_budget if is_spent and guidance.after_budget else guidance.on_opening
+        if opening is not None and grammar and not self._constraint:
+            self._constraint = grammar.start(self._tokens(self._respaced(opening), parser.half_character))
+            if self._constraint and self._constraint.complete:
+                self._constraint = None
+        in_call = self._constraint is not None and not guidance.whole
+        if is_spent and parser.in_thought and not (self._is_closing or in_call or parser.half_character):
+            self._close_thought()
+
+    def _close_thought(self) -> None:
+        form = self._guidance.syntax.form
+        assert form.thought
+        closer = form.thought.closer
+        if form.separator and form.text_openers and not self._guidance.syntax.tools:
+            closer += form.text_openers[0]  # or the next message could be a thought again
+        self._queue.extend(self._tokens(closer))
+        self._is_closing = True
+
+    def _respaced(self, text: str) -> str:
+        """The start of a section with the template's white space, since one token can hold other."""
+        bare = "".join(text.split())
+        for form in self._guidance.syntax.form.calls:
+            ends = [index + 1 for index, character in enumerate(form.opening) if not character.isspace()]
+            if bare and "".join(form.opening.split()).startswith(bare):
+                end = ends[len(bare) - 1]
+                if text[-1].isspace():
+                    end = len(form.opening) - len(form.opening[end:].lstrip())
+                return form.opening[:end]
+        return text
+
+    def _tokens(self, text: str, rest: bytes = b"") -> list[int]:
+        tokens: list[int] = []
+        for part in [*self._guidance.syntax.form.symbols.split(text), rest]:
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += self._lexicon.tokenize(part.encode() if isinstance(part, str) else part)
+        return tokens

@@ -1,0 +1,86 @@
+"""From a request's options to the `Guidance` that holds its reply to them."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .._errors import GrammarError
+from . import call_rules, grammar
+from .constraint import Grammar, Lexicon
+from .form import Format
+from .guide import Guidance
+from .parser import Syntax
+from .rules import LINE_BREAKS, Rules
+from .subschemas import Json
+
+Answer = Callable[[Rules], str]  # adds the rules for a constrained answer
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a request asks of its reply, besides the tools in its `Syntax`."""
+
+    answer: Answer | None = None
+    must_call: bool = False
+    parallel_calls: bool = True
+    reasoning_budget: int | None = None
+    prefill: str = ""
+
+
+def guidance(
+    lexicon: Callable[[], Lexicon], syntax: Syntax, demands: Demands, forces: bool
+) -> Guidance | None:
+    """None for a reply that is free. Raises `GrammarError`."""
+    budget = (
+        demands.reasoning_budget if syntax.form.thought and syntax.start in ("header", "thought") else None
+    )
+    if not (demands.answer or syntax.tools or budget is not None):
+        return None
+    unheld = Guidance(lexicon(), replace(syntax, stops=()), forces, reasoning_budget=budget)
+    try:
+        return _with_grammars(unheld, demands, _enforceable(json.dumps(syntax.tools)))
+    except GrammarError:
+        if not syntax.tools:
+            raise
+    return _with_grammars(unheld, demands, _loosened(json.dumps(syntax.tools), syntax.form))
+
+
+@functools.lru_cache(maxsize=8)  # agents send the same tools on each turn
+def _enforceable(tools: str) -> dict[str, Json]:
+    return call_rules.enforceable(json.loads(tools))
+
+
+@functools.lru_cache(maxsize=8)
+def _loosened(tools: str, form: Format) -> dict[str, Json]:
+    return call_rules.loosened(_enforceable(tools), form)
+
+
+def _with_grammars(unheld: Guidance, demands: Demands, tools: dict[str, Json]) -> Guidance:
+    syntax, form = unheld.syntax, unheld.syntax.form
+    rules = Rules(form.symbols)
+    is_whole = bool(demands.answer or demands.must_call)
+    calls = call_rules.sections(rules, form, tools, demands.parallel_calls, is_whole) if tools else None
+
+    def compiled(*starts: str) -> Grammar:
+        return unheld.lexicon.compile(*map(rules.grammar, starts))
+
+    if is_whole:
+        answer = demands.answer(rules) if demands.answer and not demands.must_call else None
+        if calls and not form.separator and syntax.start == "header" and form.calls[0].gap:
+            calls = f"{LINE_BREAKS}? {calls}"
+        look_alike = answer and calls and not form.separator and form.calls[0].opening[:1] in "{["
+        parts = [(answer, None), (None, calls)] if look_alike else [(answer, calls)]
+        whole = compiled(*[grammar.whole_reply(rules, syntax, *each) for each in parts])
+        return replace(unheld, whole=whole, prefill=demands.prefill if answer else "")
+    if not calls:
+        return unheld
+    held = replace(unheld, one_call=not demands.parallel_calls)
+    if not form.separator:
+        return replace(held, on_opening=compiled(calls))
+    held = replace(held, on_opening=compiled(grammar.message_start(rules, form, calls, may_think=True)))
+    if held.reasoning_budget is None:
+        return held
+    return replace(held, after_budget=compiled(grammar.message_start(rules, form, calls, may_think=False)))
