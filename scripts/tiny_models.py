@@ -118,11 +118,18 @@ def _shapes(
         }
     else:
         block |= {"attn_norm.weight": vector, "ffn_norm.weight": vector, "ffn_gate.weight": wide}
-    if architecture == "gemma2":
+    if architecture == "gemma-embedding":
+        block |= {f"attn_{name}_norm.weight": (width // _heads(width),) for name in "qk"}
+    if architecture in ("gemma2", "gemma-embedding", "glm4"):
         block |= {"post_attention_norm.weight": vector, "post_ffw_norm.weight": vector}
     elif architecture != "bert":
         outer["output.weight"] = (n_vocab, width)
     blocks = [block] * layers
+    if architecture == "glm4":  # its last layer is for multi-token prediction
+        del block["ffn_gate.weight"]
+        block["ffn_up.weight"] = (4 * width, width)
+        blocks[-1] = block | {f"nextn.{name}.weight": vector for name in ("enorm", "hnorm")}
+        blocks[-1]["nextn.eh_proj.weight"] = wide[::-1]
     if architecture == "lfm2":
         outer["token_embd_norm.weight"] = outer.pop("output_norm.weight")
         convolving = {name: shape for name, shape in block.items() if "ffn" in name or "norm" in name}
@@ -199,7 +206,8 @@ def write(
     poisoned: bool = False,
     metadata: Sequence[tuple[str, Any]] = (),
 ) -> Path:
-    """`architecture` is llama, gemma2 (a window of 8), mamba (recurrent), lfm2 (hybrid), gpt2 or bert.
+    """`architecture` is llama, gemma2 (a window of 8), mamba (recurrent), lfm2 (hybrid), gpt2, glm4 (with a
+    layer for multi-token prediction), gemma-embedding or bert.
 
     `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens, and
     `added` are user-defined ones. A model with a `script` recites those distinct pieces and markers, and
@@ -215,7 +223,9 @@ def write(
     writer.add_layer_norm_rms_eps(EPSILON)
     if architecture == "gpt2":
         writer.add_layer_norm_eps(EPSILON)
-    elif architecture == "gemma2":
+    elif architecture == "glm4":
+        writer.add_nextn_predict_layers(1)
+    elif architecture in ("gemma2", "gemma-embedding"):
         writer.add_sliding_window(8)
     elif architecture == "lfm2":
         writer.add_head_count_kv([n % 2 * _heads(width) for n in range(layers)])

@@ -21,7 +21,7 @@ from .._safe.context import Memory
 from .._safe.context_params import CacheOptions, HostMemoryOptions, for_generation
 from .._safe.hooks import Hook, Hooks
 from .._safe.model import ModelHandle
-from .._safe.sampler import check_sampling
+from .._safe.sampler import check_sampling, stated_defaults, with_defaults
 from .._safe.state_key import StateKey
 from . import many, scoring, sequence
 from .adapter import Adapter, Adapters, handles_of, scales_of
@@ -67,6 +67,7 @@ class Context(Closing):
         handle = open_context(model, params)
         self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks, options)
         self._encoder = encoder
+        self._sampling = stated_defaults(model.metadata)
         self._weights = model.identity
         self._shifts = options["context_shift"]
         self._state_key = StateKey(model, options, handle.flash_attn)
@@ -127,7 +128,7 @@ class Context(Closing):
 
     def _checked(self, options: Mapping[str, Any]) -> GenerateOptions:
         self._loop.check_open()
-        return resolve(GenerateOptions, options)
+        return resolve(GenerateOptions, with_defaults(options, self._sampling))
 
     def _output(
         self,
@@ -270,7 +271,7 @@ class Context(Closing):
 
         def output_for(item: Prompt | Request) -> GenerationOutput:
             if isinstance(item, Request):
-                return self._output(item.prompt, resolve(GenerateOptions, {**options, **item.options}))
+                return self._output(item.prompt, self._checked({**options, **item.options}))
             return self._output(item, checked)
 
         results = many.completions(self._loop, iter(prompts), output_for, bool(return_exceptions))

@@ -99,8 +99,9 @@ class Model(Closing):
     ) -> Self:
         """Load from a Hugging Face repository or a folder.
 
-        Among GGUF files, `quant` picks by name. Llama and BERT safetensors are converted to `quant`, by
-        default "f16", once, and cached. Raises as `Model` does.
+        A repository is "user/repo", "user/repo:QUANT" or its URL. Among GGUF files, `quant` picks by name, by
+        default Q4_K_M. Llama and BERT safetensors are converted to `quant`, by default "f16", once, and
+        cached. Raises as `Model` does.
         """
         from .._loading import hub  # slow to import
 

@@ -36,11 +36,10 @@ def convert(
     Raises `LoadError`, which names whatever cannot be converted exactly, and `OSError`.
     """
     from .._loading import convert as converter  # these two are slow to import
-    from .._loading.hub import Source
+    from .._loading import hub
 
     path, quant = user_path(target), quantizer.check_quant(quant)
-    found = Source(source, revision, progress)
-    folder = found.checkpoint()
+    folder, name = hub.checkpoint(source, revision, progress)
     with reporting(progress, "Converting") as report:
-        converter.convert(folder, path, quant, found.name, report)
+        converter.convert(folder, path, quant, name, report)
     return path

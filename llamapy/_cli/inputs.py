@@ -42,7 +42,8 @@ def open_model(arguments: argparse.Namespace, **extra: Any) -> llamapy.Model:
     if connect(arguments):
         options.setdefault("devices", [device for device in llamapy.devices() if device.kind == "gpu"])
     source, bar = arguments.model, sys.stderr.isatty()
-    if not Path(source).is_file() and not source.lower().endswith(".gguf"):
+    is_url = re.match(r"\w+://|(hf|huggingface)\.co/", source)
+    if is_url or not (Path(source).is_file() or source.lower().endswith(".gguf")):
         return llamapy.Model.from_pretrained(
             source, arguments.quant, revision=arguments.revision, progress=bar, **options
         )

@@ -76,7 +76,8 @@ def choose_layout(
     if not overflows(layout.n_gpu_layers):
         return layout
     with _dry(file, Layout(), load) as model:
-        count = bisect.bisect_left(range(1, model.n_layer + 2), True, key=overflows)
+        # The engine counts the output layer, and those for multi-token prediction, which n_layer may not.
+        count = bisect.bisect_left(range(1, len(model.layer_devices) + 1), True, key=overflows)
     if count:
         return replace(layout, n_gpu_layers=count)
     if names_gpus(options):

@@ -5,27 +5,29 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from tqdm.auto import tqdm
 
+from .._atomic import atomic
 from .._errors import LoadError
 from .._files import StrPath, cache_folder, missing, user_path
 from .._options import text
 from .._safe.gguf_file import shard_names
 from .._safe.quantize import check_quant
-from . import convert, fitting
+from . import convert, fitting, hub_names
 from .convert.checkpoint import Checkpoint
+from .hub_names import HubName
 from .progress import ProgressOption, reporting
 
 _T = TypeVar("_T")
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.gguf)")
 _CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|modules)\.json|\d+_\w+/config\.json"
     r"|(additional_chat_templates/[^/]+|chat_template)\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -38,66 +40,51 @@ class _Silent(tqdm):  # type: ignore[type-arg]
         super().__init__(*arguments, **keywords)
 
 
+class _Unreachable(LoadError):
+    """The hub did not answer, so what was downloaded before will have to do."""
+
+
+@contextmanager
+def _asking(label: str, failure: type[LoadError] = LoadError) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise LoadError(f"{label} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise LoadError(f"{label} is neither a path nor a hub repository that you can read") from error
+    except Exception as error:  # its HTTP client's errors share no base
+        raise failure(f"cannot download {label}: {' '.join(str(error).split())}") from error
+
+
+@dataclass(frozen=True)
 class Source:
     """A folder or a hub repository: its files' names, and a way to get each. Raises `LoadError`."""
 
-    def __init__(self, source: StrPath, revision: str | None, progress: ProgressOption) -> None:
-        path = user_path(source)
-        self._get: Callable[[str], Path]
-        self._is_offline = False
-        if path.is_dir():
-            if revision is not None:
-                raise ValueError(f"revision applies to a hub repository, but {path} is a folder")
-            self.label, self.name = str(path), path.resolve().name
-            self._from_folder(path)
-        elif isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.exists():
-            self.label, self.name = source, source.rpartition("/")[2]
-            self._from_hub(None if revision is None else text("revision", revision), progress is True)
-        elif path.exists():
-            raise LoadError(f"{path} is a file, not a folder or a hub name")
-        else:
-            raise missing(path, "file or folder")
+    label: str
+    name: str
+    files: list[str]
+    _get: Callable[[str], Path]
+    _is_offline: bool = False
 
-    def _from_folder(self, folder: Path) -> None:
+    @staticmethod
+    def of_folder(folder: Path, label: str, name: str = "", is_offline: bool = False) -> Source:
         found = (file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file())
-        self.files = sorted(file.relative_to(folder).as_posix() for file in found)
-        self._get = folder.joinpath
+        files = sorted(file.relative_to(folder).as_posix() for file in found)
+        return Source(label, name or label.rpartition("/")[2], files, folder.joinpath, is_offline)
 
-    def _from_hub(self, revision: str | None, bar: bool) -> None:
-        with self._asking():
-            try:
-                self.files = sorted(huggingface_hub.list_repo_files(self.label, revision=revision))
-            except errors.RepositoryNotFoundError:
-                raise
-            except Exception:  # offline, perhaps: what was downloaded before will do
-                if not (cached := _cached_snapshot(self.label, revision)):
-                    raise
-                self._from_folder(cached)
-                self._is_offline = True
-                return
-        download = partial(huggingface_hub.hf_hub_download, self.label, revision=revision)
+    @staticmethod
+    def of_hub(name: HubName, bar: bool) -> Source:
+        label = name.repository
+        with _asking(label, _Unreachable):
+            files = sorted(huggingface_hub.list_repo_files(label, revision=name.revision))
 
-        def get(name: str) -> Path:
-            shown = bar and name.endswith((".gguf", ".safetensors"))
-            with self._asking():
-                return Path(download(name, tqdm_class=None if shown else _Silent))
+        def get(file: str) -> Path:
+            shown = bar and file.endswith((".gguf", ".safetensors"))
+            download = partial(huggingface_hub.hf_hub_download, tqdm_class=None if shown else _Silent)
+            with _asking(label):
+                return Path(download(label, file, revision=name.revision))
 
-        self._get = get
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            raise LoadError(
-                f"{self.label} is gated: accept its terms on the hub, and set HF_TOKEN"
-            ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise LoadError(
-                f"{self.label} is neither a path nor a hub repository that you can read"
-            ) from error
-        except Exception as error:  # its HTTP client's errors share no base
-            raise LoadError(f"cannot download {self.label}: {' '.join(str(error).split())}") from error
+        return Source(label, label.rpartition("/")[2], files, get)
 
     def fetch(self, names: Iterable[str]) -> list[Path]:
         return [self._get(name) for name in names]
@@ -131,15 +118,23 @@ class Source:
         return LoadError(f"{self.label} lacks {what}")
 
 
-def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
+def _snapshots(name: HubName) -> list[Path]:
+    """What was downloaded before: the revision asked for, and if none was, all others too, newest first."""
     try:
         # No file is asked for: the hub's client would refuse a snapshot that lacks any of the repository's.
-        found = huggingface_hub.snapshot_download(
-            repository, revision=revision, local_files_only=True, allow_patterns=[]
-        )
+        found = [
+            Path(
+                huggingface_hub.snapshot_download(
+                    name.repository, revision=name.revision, local_files_only=True, allow_patterns=[]
+                )
+            )
+        ]
     except errors.LocalEntryNotFoundError:
-        return None
-    return Path(found)
+        found = []
+    if name.revision is None:
+        folder = Path(constants.HF_HUB_CACHE, f"models--{name.repository.replace('/', '--')}", "snapshots")
+        found += sorted(set(folder.glob("*")) - set(found), key=lambda each: -each.stat().st_mtime)
+    return found
 
 
 def load(
@@ -150,12 +145,97 @@ def load(
     open_file: Callable[[Path], _T],
 ) -> _T:
     """What `open_file` makes of the GGUF file. Raises `LoadError` and `FileNotFoundError`."""
-    found = Source(source, revision, progress)
+    named = _named(source, quant, revision)
+    if isinstance(named, Source):
+        return _opened(_locate(named, quant), progress, open_file)
+    try:
+        found = Source.of_hub(named, bar=progress is True)
+    except _Unreachable as error:
+        return _opened(_locate_offline(named, error), progress, open_file)
+    located = _locate(found, named.quant)
+    opened = _opened(located, progress, open_file)
+    if located.checkpoint:
+        with suppress(OSError), atomic(_record_of(named)) as scratch:  # a cache can be read-only
+            scratch.write_text(located.file.name, "utf-8")
+    return opened
+
+
+def checkpoint(source: StrPath, revision: str | None, progress: ProgressOption) -> tuple[Path, str]:
+    """The folder of the safetensors, and the model's name. Raises as `load` does."""
+    named = _named(source, None, revision)
+    if isinstance(named, Source):
+        return named.checkpoint(), named.name
+    try:
+        found = Source.of_hub(named, bar=progress is True)
+    except _Unreachable as error:
+        return _offline(named, error, lambda each: (each.checkpoint(), each.name))
+    return found.checkpoint(), found.name
+
+
+def _named(source: StrPath, quant: str | None, revision: str | None) -> Source | HubName:
+    for key, value in (("quant", quant), ("revision", revision)):
+        text(key, "" if value is None else value)
+    path = user_path(source)
+    if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"revision applies to a hub repository, but {path} is a folder")
+        return Source.of_folder(path, str(path), path.resolve().name)
+    if path.exists():
+        raise LoadError(f"{path} is a file, not a folder or a hub name")
+    name = hub_names.parse(source, quant, revision) if isinstance(source, str) else None
+    if not name:
+        raise missing(path, "file or folder")
+    return name
+
+
+def _offline(name: HubName, unreachable: LoadError, use: Callable[[Source], _T]) -> _T:
+    """What `use` makes of the first download that has what it needs."""
+    problems = []
+    for snapshot in _snapshots(name):
+        try:
+            return use(Source.of_folder(snapshot, name.repository, is_offline=True))
+        except LoadError as error:
+            problems.append(error)
+    raise problems[0] if problems else LoadError(*unreachable.args)
+
+
+class _Located(NamedTuple):
+    """With a `checkpoint`, the file is its conversion, which may be still to make."""
+
+    file: Path
+    checkpoint: Path | None = None
+    name: str = ""
+    quant: str = ""
+
+
+def _locate(found: Source, quant: str | None) -> _Located:
     if gguf := _choose_gguf(found, quant):
-        return open_file(found.fetch(shard_names(gguf))[0])
+        return _Located(found.fetch(shard_names(gguf))[0])
     quant = check_quant("f16" if quant is None else quant)
     folder = found.checkpoint()
-    target = _cached_name(folder, found.name, quant)
+    return _Located(_cached_name(folder, found.name, quant), folder, found.name, quant)
+
+
+def _locate_offline(name: HubName, unreachable: LoadError) -> _Located:
+    try:
+        return _offline(name, unreachable, partial(_locate, quant=name.quant))
+    except LoadError:
+        record = _record_of(name)
+        if record.is_file() and (converted := record.parent / record.read_text("utf-8")).is_file():
+            return _Located(converted)
+        raise
+
+
+def _record_of(name: HubName) -> Path:
+    """The file that names a repository's latest conversion, which outlives the download."""
+    key = hashlib.sha256(repr([name.repository, name.revision, (name.quant or "f16").lower()]).encode())
+    return cache_folder() / "models" / f".{key.hexdigest()[:16]}.latest"
+
+
+def _opened(located: _Located, progress: ProgressOption, open_file: Callable[[Path], _T]) -> _T:
+    target = located.file
+    if not located.checkpoint:
+        return open_file(target)
     if target.exists():
         try:
             return open_file(target)
@@ -163,18 +243,20 @@ def load(
             if fitting.is_loadable(target):  # so the fault is in the options, or the user has cancelled
                 raise
     target.parent.mkdir(parents=True, exist_ok=True)
-    with reporting(progress, f"Converting {found.name}") as report:
-        convert.convert(folder, target, quant, found.name, report)
+    with reporting(progress, f"Converting {located.name}") as report:
+        convert.convert(located.checkpoint, target, located.quant, located.name, report)
     return open_file(target)
 
 
 def _choose_gguf(found: Source, quant: str | None) -> str | None:
     """The first shard of the file that is meant, or None if there are only safetensors to convert."""
-    ggufs = [name for name in found.files if name.lower().endswith(".gguf") and "mmproj" not in name.lower()]
-    models = sorted({shard_names(name)[0] for name in ggufs})
-    chosen = models if quant is None else _matching(models, text("quant", quant))
+    models = hub_names.models_among(found.files)
+    if quant is None:
+        chosen = hub_names.matching(models, hub_names.DEFAULT_QUANT) or models
+    else:  # its whole name picks any file, such as a drafter
+        chosen = [quant] if quant in found.files else hub_names.matching(models, quant)
     if len(chosen) == 1:
-        if absent := sorted(set(shard_names(chosen[0])) - set(ggufs)):
+        if absent := sorted(set(shard_names(chosen[0])) - set(found.files)):
             raise found.lacks(f"the shard {absent[0]}")
         return chosen[0]
     if chosen or (models and not any(name.endswith(".safetensors") for name in found.files)):
@@ -183,13 +265,6 @@ def _choose_gguf(found: Source, quant: str | None) -> str | None:
             f"{found.label} {problem}; set quant to a part of one name: {', '.join(chosen or models)}"
         )
     return None
-
-
-def _matching(names: list[str], quant: str) -> list[str]:
-    """Names with `quant` as a whole word: "f16" is not in "bf16", nor "q4_k" in "q4_k_m"."""
-    word = re.escape(quant.lower()).replace("f16", "fp?16")
-    exact = [name for name in names if name == quant]
-    return exact or [name for name in names if re.search(rf"(?<![a-z0-9]){word}(?!_?[a-z0-9])", name.lower())]
 
 
 def _cached_name(folder: Path, name: str, quant: str) -> Path:

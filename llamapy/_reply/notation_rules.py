@@ -158,35 +158,31 @@ class NotationWriter(Writer):
         """`members` has, for each key, its labels with the rule that follows each.
 
         The rule for the rest has a parameter, with a bit for each key that has been written. When the bits
-        run out, further required keys come first, in order, and further optional ones may repeat.
+        run out, the further keys come last, in the schema's order.
         """
-        literal = self._rules.literal
+        rules, literal = self._rules, self._rules.literal
         listed = node.get("required")
-        required = [key for key in members if isinstance(listed, list) and key in listed]
-        fixed, required = required[MAX_REORDERED:], required[:MAX_REORDERED]
-        free = list(dict.fromkeys([*required, *(key for key in members if key not in fixed)]))
+        required = {key for key in members if isinstance(listed, list) and key in listed}
+        keys = sorted(members, key=lambda key: key not in required)
+        free, further = keys[:MAX_REORDERED], keys[MAX_REORDERED:]
+        if not keys:
+            return literal(empty)
 
         def member(before: str, key: str) -> str:
-            return self._rules.add(
-                " | ".join(f"{literal(before + label)} {rule}" for label, rule in members[key])
-            )
+            return rules.add(" | ".join(f"{literal(before + label)} {rule}" for label, rule in members[key]))
 
-        if not free:
-            return literal(empty)
-        rest = self._rules.name()
-        ending = f"is_ones([0:{len(required)}])" if required else "true"
-        later, starts = [f"{literal(last)} %if {ending}"], [] if required else [literal(empty)]
+        starts, ending = [] if required else [literal(empty)], literal(last)
+        for key in reversed(further):
+            if not required:
+                starts.append(f"{member(first, key)} {ending}")
+            ending = rules.add(f"{member(between, key)}{'' if key in required else '?'} {ending}")
+        rest = rules.name()
+        is_whole = f"is_ones([0:{min(len(required), MAX_REORDERED)}])" if required else "true"
+        later = [f"{ending} %if {is_whole}"]
         for bit, key in enumerate(free):
-            if bit < MAX_REORDERED:
-                later.append(f"{member(between, key)} {rest}::set_bit({bit}) %if bit_clear({bit})")
-            else:
-                later.append(f"{member(between, key)} {rest}::_")
-            if not fixed:
-                starts.append(f"{member(first, key)} {rest}::{1 << bit if bit < MAX_REORDERED else 0:#x}")
-        if fixed:
-            in_order = [member(between if index else first, key) for index, key in enumerate(fixed)]
-            starts = [f"{' '.join(in_order)} {rest}::0x0"]
-        self._rules.define(f"{rest}::_", "\n  | ".join(later))
+            starts.append(f"{member(first, key)} {rest}::{1 << bit:#x}")
+            later.append(f"{member(between, key)} {rest}::set_bit({bit}) %if bit_clear({bit})")
+        rules.define(f"{rest}::_", "\n  | ".join(later))
         return " | ".join(starts)
 
 

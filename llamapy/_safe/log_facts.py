@@ -48,6 +48,7 @@ WEIGHTS_BUFFER = Fact(
     r": +(.+) model buffer size = +([\d.]+) MiB",
     (rb": %12s model buffer size = %8\.2f MiB",),
 )
+CAUSAL = Fact("whether attention is causal", r"causal attn += (\d)", (rb"causal attn += %d",))
 COMPUTE_BUFFER = Fact(
     "the size of the compute buffers",
     r"(\S+) compute buffer size = +([\d.]+) MiB",

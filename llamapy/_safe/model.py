@@ -84,13 +84,13 @@ class ModelHandle(Handle[native.llama_model]):
                 )
             try:
                 _check_honoured(options, lines)
-                self._read_facts()
+                self._read_facts(lines)
                 self._read_placement(lines)
             except BaseException:
                 self.close()
                 raise
 
-    def _read_facts(self) -> None:
+    def _read_facts(self, lines: list[Line]) -> None:
         self.metadata: dict[str, str] = {
             self._string(native.llama_model_meta_key_by_index, index): self._string(
                 native.llama_model_meta_val_str_by_index, index
@@ -126,7 +126,8 @@ class ModelHandle(Handle[native.llama_model]):
         self.is_recurrent = native.llama_model_is_recurrent(self.pointer)
         self.is_hybrid = native.llama_model_is_hybrid(self.pointer)
         self.is_diffusion = native.llama_model_is_diffusion(self.pointer)
-        self.is_causal = self.metadata.get(f"{self.architecture}.attention.causal") != "false"
+        # Some architectures are never causal, whatever the file says.
+        self.is_causal = all(match[1] == "1" for match in log_facts.CAUSAL.read(lines))
         self.n_cls_out = native.llama_model_n_cls_out(self.pointer)
         labels = (native.llama_model_cls_label(self.pointer, index) for index in range(self.n_cls_out))
         self.labels = tuple(label.decode(errors="replace") for label in labels if label)

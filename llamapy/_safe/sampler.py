@@ -5,6 +5,7 @@ import hashlib
 import math
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -25,6 +26,10 @@ _MAX_BIAS = 1e9
 _COLDEST = 1e-6  # below this, dividing by the temperature can overflow; the choice is greedy anyway
 _DEFAULTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "adaptive_target": -1.0}
 _MIROSTAT_DEFAULTS = _DEFAULTS | {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+# The keys under general.sampling in a file, and our names for them.
+_STATED = {"temp": "temperature", "penalty_last_n": "repeat_last_n", "penalty_repeat": "repeat_penalty"}
+_STATED |= {name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")}
+_STATED |= {name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")}
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -77,6 +82,27 @@ class SamplingOptions(TypedDict, total=False):
         Mapping[int, float] | None, Option(None, "Added to these tokens' logits; -inf forbids a token.")
     ]
     ignore_eos: Annotated[bool, Option(False, "Forbid the tokens that end a generation.")]
+
+
+def stated_defaults(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The options that a model's makers recommend in its file. One that is out of range is passed over."""
+    found = {}
+    for key, name in _STATED.items():
+        option = declared(SamplingOptions)[name]
+        with suppress(KeyError, ValueError, OverflowError):
+            value = float(metadata[f"general.sampling.{key}"])
+            value = max(value, 0) if name == "top_k" else value  # -1 is off too
+            found[name] = option.check(name, value if float in option.kinds else int(value))
+    return found
+
+
+def with_defaults(given: Mapping[str, Any], stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's options win, and so does a way of choosing tokens that the user has asked for."""
+    unwanted = {*_MIROSTAT_DEFAULTS} if given.get("mirostat") else set()
+    if given.get("adaptive_target") is not None:
+        unwanted.add("mirostat")
+    is_unset = {name: name not in given or (given[name] is None and name in _DEFAULTS) for name in stated}
+    return {**given, **{name: stated[name] for name in stated if is_unset[name] and name not in unwanted}}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from .._options import integer, text
 from . import marker_cuts, process
 from .accents import AccentStripper
 from .handle import borrow
+from .long_words import without_long_words
 from .model import ModelHandle, constant_name
 
 if TYPE_CHECKING:
@@ -103,6 +104,8 @@ class VocabHandle:
         stack = self._stack_size(string)
         if self._strip_accents:
             string = self._strip_accents(string)
+        if self.type == "wpm":
+            string = without_long_words(string)
         tokens = self._in_parts(string, parse_special, stack) if len(string) > _LONG_TEXT else None
         if tokens is None:
             tokens = self._at_once(string, add_special, parse_special, stack)

@@ -12,7 +12,7 @@ import pytest
 from helpers import cli, script
 
 import llamapy
-from llamapy._loading.hub import _matching
+from llamapy._loading import hub_names
 
 pytestmark = pytest.mark.one_engine
 
@@ -22,14 +22,14 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.downloads = {}, []
+        self.files, self.downloads, self.commit = {}, [], "a" * 40
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "LLAMAPY_CACHE": str(home)}
         self.env |= {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
         self.env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
 
-    def open(self, *arguments, **options):
+    def open(self, *arguments, name="us/model", **options):
         """The name of the file that gets loaded."""
-        first = cli("info", "us/model", *arguments, env=self.env | options).stdout.splitlines()[0]
+        first = cli("info", name, *arguments, env=self.env | options).stdout.splitlines()[0]
         return first.rpartition("/")[2]
 
     def refusal(self, *arguments):
@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         headers = {
             "ETag": hashlib.sha256(body).hexdigest(),
-            "X-Repo-Commit": "a" * 40,
+            "X-Repo-Commit": self.server.commit,
             "Content-Length": len(body),
         }
         for header in (headers if status == 200 else headers | {"X-Error-Code": "RepoNotFound"}).items():
@@ -85,10 +85,12 @@ def test_quant_picks_a_file_or_its_shards(hub, tiny_file, path):
     hub.files |= dict.fromkeys(["m.Q4_K_M.gguf", "m.Q4_K_S.gguf", "mmproj-Q8_0.gguf"], path.read_bytes())
 
     choices = f"{names[0]}, m.Q4_K_M.gguf, m.Q4_K_S.gguf\n"
-    assert hub.refusal("us/model").endswith(f"several GGUF files; set quant to a part of one name: {choices}")
+    assert hub.refusal("us/model:m").endswith(
+        f"several GGUF files; set quant to a part of one name: {choices}"
+    )
     assert hub.refusal("us/model", "-q", "q2_k").endswith(choices)
     assert hub.downloads == []
-    assert hub.open("-q", "q4_k_m") == "m.Q4_K_M.gguf"
+    assert hub.open("-q", "q4_k_m") == hub.open() == "m.Q4_K_M.gguf"
     assert hub.open("-q", "q8_0") == "m-Q8_0-00001-of-00003.gguf"
     assert hub.downloads == ["m.Q4_K_M.gguf", *names]
 
@@ -164,6 +166,60 @@ def test_an_unknown_repository(hub):
 )
 def test_a_quant_matches_whole_words(quant, expected):
     assert (
-        _matching(["m-fp16.gguf", "m-BF16.gguf", "m_q4_k.gguf", "m_q4_k_m.gguf", "IQ4_0.gguf"], quant)
+        hub_names.matching(
+            ["m-fp16.gguf", "m-BF16.gguf", "m_q4_k.gguf", "m_q4_k_m.gguf", "IQ4_0.gguf"], quant
+        )
         == expected
     )
+
+
+def test_a_name_or_a_url_can_pick_the_file(hub, path):
+    hub.files = dict.fromkeys(["m-Q4_K_M.gguf", "m-Q8_0.gguf"], path.read_bytes())
+    for name in ("us/model:q8_0", "https://hf.co/us/model/resolve/main/m-Q8_0.gguf?download=true"):
+        assert hub.open(name=name) == "m-Q8_0.gguf"
+    assert "give only one" in hub.refusal("us/model:Q8_0", "-q", "q4_k_m")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("hf.co/us/m.1-GGUF:Q8_0", ("us/m.1-GGUF", "Q8_0", None)),
+        ("https://hf.co/us/m/", ("us/m", None, None)),
+        ("https://hf.co/us/m/tree/refs%2Fpr%2F2/Q6_K", ("us/m", "Q6_K", "refs/pr/2")),
+        ("https://hf.co/us/m/blob/v2/a/m-00002-of-00002.gguf", ("us/m", "a/m-00001-of-00002.gguf", "v2")),
+        ("hf://us/m/a%20b.gguf", ("us/m", "a b.gguf", None)),
+        ("https://example.com/us/m", None),
+        ("models/m.gguf", None),
+    ],
+)
+def test_hub_names(source, expected):
+    assert hub_names.parse(source, None, None) == expected
+
+
+def test_helpers_are_never_taken_for_the_model():
+    helpers = ["imatrix.gguf", "m.imatrix.gguf", "imatrix_x.gguf", "mmproj-F16.gguf", "MTP/m-Q4_K_M.gguf"]
+    helpers += [f"{kind}-m-Q4_K_M.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark", "draft")]
+    assert hub_names.models_among(helpers) == []
+    assert hub_names.models_among([*helpers, "m-draft-Q4_K_M.gguf", "m-Q8_0.gguf"]) == ["m-Q8_0.gguf"]
+    for model in ("m-MTP-Q8_0.gguf", "m-IQ4_XS-imatrix.gguf", "drafty-Q8_0.gguf"):
+        assert hub_names.models_among([*helpers, model]) == [model]
+
+
+def test_offline_an_earlier_revision_will_do(hub, path):
+    hub.files = dict.fromkeys(["m-Q4_0.gguf", "m-Q8_0.gguf"], path.read_bytes())
+    hub.open("-q", "q8_0")
+    hub.commit = "b" * 40
+    hub.open("-q", "q4_0")
+    hub.env["HF_HUB_OFFLINE"] = "1"
+    assert hub.open("-q", "q8_0") == "m-Q8_0.gguf"
+    assert "no GGUF file" in hub.refusal("us/model", "-q", "q8_0", "--revision", "main")
+
+
+def test_offline_a_conversion_outlives_its_download(hub, tmp_path):
+    checkpoints.write(tmp_path / "source")
+    hub.files = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
+    converted = hub.open()
+    shutil.rmtree(tmp_path / "home/hub")
+    hub.env["HF_HUB_OFFLINE"] = "1"
+    assert hub.open() == converted
+    assert "cannot download them/model" in hub.refusal("them/model")

@@ -345,3 +345,37 @@ def test_refusals(model, options, error, reason):
 def test_what_needs_messages(context, options):
     with pytest.raises(ValueError, match="prompt of messages"):
         context.generate("a", **options)
+
+
+VARIED = {
+    "text": {"type": "string", "maxLength": 20},
+    "count": {"type": "integer", "minimum": 1, "maximum": 50},
+    "ratio": {"type": "number", "minimum": 0, "maximum": 1},
+    "unit": {"enum": ["cm", "inch"]},
+    "urgent": {"type": "boolean"},
+    "day": {"type": "string", "format": "date"},
+    "code": {"type": "string", "pattern": "^[A-Z]{3}[0-9]{2}$"},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 8}, "maxItems": 2},
+    "place": {"type": "object", "properties": {"lat": {"type": "integer", "minimum": -90, "maximum": 90}}},
+    "limit": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 9}, {"type": "null"}]},
+}
+
+
+@pytest.mark.one_engine
+def test_200_required_calls_of_a_real_model_validate(smol_q8):
+    keys = list(VARIED)
+    pairs = [(keys[n % 10], keys[(n + 1 + n // 10) % 10]) for n in range(20)]
+    tools = [tool(f"set_{a}_{b}", [a], **{a: VARIED[a], b: VARIED[b]}) for a, b in pairs]
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
+    requests = [
+        llamapy.Request(user(f"Call {name}."), seed=seed, tools=tools[index // 4 * 4 :][:4])
+        for index, name in enumerate(schemas)
+        for seed in range(10)
+    ]
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200}
+    calls = [
+        call for made in smol_q8.context().generate_many(requests, **options) for call in made.tool_calls
+    ]
+    assert len(calls) == 200 and len({call.name for call in calls}) >= 15
+    for call in calls:
+        jsonschema.validate(call.arguments, schemas[call.name], format_checker=jsonschema.FormatChecker())

@@ -14,6 +14,7 @@ from llamapy._safe import log_facts
 USES = {
     log_facts.LAYER_DEVICE: (b"assigned to device", "llamapy.Model(path)"),
     log_facts.WEIGHTS_BUFFER: (b"model buffer size", "llamapy.Model(path)"),
+    log_facts.CAUSAL: (b"causal attn", "llamapy.Model(path)"),
     log_facts.COMPUTE_BUFFER: (b"compute buffer size", "llamapy.estimate(path)"),
     log_facts.OVERRIDE_USED: (b"Using metadata", "llamapy.Model(path, kv_overrides={'general.name': 'a'})"),
     log_facts.MLOCK_FAILED: (b"failed to mlock", "llamapy.Model(path, mlock=True)"),

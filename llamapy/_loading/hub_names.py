@@ -1,0 +1,70 @@
+"""What a hub name means, and which of a repository's files is the model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from .._safe.gguf_file import shard_names
+
+DEFAULT_QUANT = "Q4_K_M"  # as in llama.cpp
+
+_PART = r"\w[\w.-]*"
+_NAME = re.compile(rf"(?P<repository>{_PART}(/{_PART})?)(?<!\.gguf)(:(?P<quant>[\w.-]+))?")
+_URL = re.compile(
+    rf"(hf://|(https?://)?(www\.)?(hf|huggingface)\.co/)(?P<repository>{_PART}/{_PART})(:(?P<quant>[\w.-]+))?"
+    r"(/(tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/?#]+))?(/(?P<file>[^?#]*))?([?#].*)?"
+)
+_HELPER = "mtp|eagle3?|dflash|dspark|draft"
+_QUANT = r"i?q\d|b?fp?(16|32)|mxfp4"
+
+
+class HubName(NamedTuple):
+    repository: str
+    quant: str | None
+    revision: str | None
+
+
+def parse(source: str, quant: str | None, revision: str | None) -> HubName | None:
+    """`user/repo`, `user/repo:QUANT` or a hub URL, with the arguments. Raises `ValueError` if they differ."""
+    match = _URL.fullmatch(source) or _NAME.fullmatch(source)
+    if not match:
+        return None
+    parts = {key: unquote(value) for key, value in match.groupdict().items() if value}
+    if "file" in parts and parts["file"].lower().endswith(".gguf"):
+        parts["quant"] = shard_names(parts["file"])[0]
+    elif "file" in parts:  # a folder, which is usually named after its quantization
+        parts["quant"] = parts["file"].rstrip("/").rpartition("/")[2]
+    for key, given in (("quant", quant), ("revision", revision)):
+        if given is not None and parts.setdefault(key, given).lower() != given.lower():
+            raise ValueError(f"{key} is {given!r}, but {source} names {parts[key]!r}; give only one")
+    return HubName(parts["repository"], parts.get("quant"), parts.get("revision"))
+
+
+def _has_word(name: str, word: str) -> bool:
+    return re.search(rf"(?<![a-z0-9])({word})(?![a-z])", name.lower()) is not None
+
+
+def models_among(files: Iterable[str]) -> list[str]:
+    """The first shard of each GGUF file that is not a projector, an importance matrix or a drafter."""
+    ggufs = sorted({shard_names(name)[0] for name in files if name.lower().endswith(".gguf")})
+    models = [
+        name
+        for name in ggufs
+        if "mmproj" not in name.lower()
+        and not re.search(rf"(^|/)({_HELPER})[-_./]", name.lower())
+        and (
+            not _has_word(name, "imatrix") or _has_word(name, _QUANT)
+        )  # some are named after how they were made
+    ]
+    # A whole model can have such a word in its name too, but then so do all its quantizations.
+    return [name for name in models if not _has_word(name, _HELPER)] or models
+
+
+def matching(names: list[str], quant: str) -> list[str]:
+    """Names with `quant` as a whole word: "f16" is not in "bf16", nor "q4_k" in "q4_k_m"."""
+    word = re.escape(quant.lower()).replace("f16", "fp?16")
+    exact = [name for name in names if name == quant]
+    return exact or [name for name in names if re.search(rf"(?<![a-z0-9]){word}(?!_?[a-z0-9])", name.lower())]
