@@ -35,8 +35,8 @@ add_custom_command(
   VERBATIM)
 
 add_library(llamapy SHARED
-  native/batch.cpp native/guard.cpp native/layout.cpp native/log.cpp native/model.cpp
-  native/platform.cpp native/sampler.cpp native/worker.cpp "${table}")
+  native/batch.cpp native/guard.cpp native/kernels.cpp native/layout.cpp native/log.cpp native/model.cpp
+  native/platform.cpp native/row.cpp native/sampler.cpp native/team.cpp native/worker.cpp "${table}")
 target_compile_features(llamapy PRIVATE cxx_std_17)
 target_include_directories(llamapy PRIVATE "${CMAKE_BINARY_DIR}")
 target_include_directories(llamapy SYSTEM PRIVATE "${engine_include}" "${ENGINE_PREFIX}/include")
@@ -48,6 +48,8 @@ if(MSVC)
   target_compile_options(llamapy PRIVATE /EHs /EHc- /bigobj /wd4996)
 else()
   target_compile_options(llamapy PRIVATE -Wall -Wextra -Wno-deprecated-declarations)
+  # Without these, its loops are not vectorized.
+  set_source_files_properties(native/kernels.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 endif()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # RPATH outranks LD_LIBRARY_PATH, where another llama.cpp may be; RUNPATH does not.

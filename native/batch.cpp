@@ -11,6 +11,7 @@ struct llamapy_batch {
     compat::Batch entries;
     std::atomic<bool> cancel{false}, end_burst{false};
     bool abortable = true;
+    Team team;
 
     explicit llamapy_batch(llama_context * context) : context(context), entries(context) {}
 };
@@ -18,6 +19,32 @@ struct llamapy_batch {
 namespace {
 
 using Segments = std::vector<llamapy_segment>;
+
+constexpr size_t worth_sharing = 150'000;  // logits. Fewer are sampled before other threads have started.
+
+void sample(llamapy_batch & batch, const Segments & segments, llama_token * sampled) {
+    std::vector<float *> rows;
+    size_t n_logits = 0;
+    int32_t end = 0;
+    for (const llamapy_segment & segment : segments) {
+        end += segment.n_tokens;
+        const bool samples = segment.sampler && segment.n_outputs > 0;
+        rows.push_back(samples ? llama_get_logits_ith(batch.context, end - segment.n_outputs) : nullptr);
+        n_logits += samples ? llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(batch.context))) : 0;
+    }
+    const auto work = [&](int32_t i) {
+        const auto * mask = reinterpret_cast<const uint32_t *>(segments[i].mask);
+        sampled[i] = rows[i] ? llamapy_sample(segments[i].sampler, rows[i], mask, nullptr) : LLAMA_TOKEN_NULL;
+    };
+    const int32_t count = int32_t(segments.size()), n_threads = llama_n_threads(batch.context);
+    if (count > 1 && n_threads > 1 && n_logits >= worth_sharing) {
+        batch.team.run(count, n_threads, work);  // all of them: OpenMP is slow to change a team's size
+        return;
+    }
+    for (int32_t i = 0; i < count; ++i) {
+        work(i);
+    }
+}
 
 int32_t step(llamapy_batch & batch, const Segments & segments, const llama_token * tokens, const float * embeddings,
              llama_token * sampled) {
@@ -42,26 +69,23 @@ int32_t step(llamapy_batch & batch, const Segments & segments, const llama_token
         llama_synchronize(batch.context);
     }
 
-    int32_t last = -1;
-    for (const llamapy_segment & segment : segments) {
-        last += segment.n_tokens;
-        const float * logits = segment.sampler ? llama_get_logits_ith(batch.context, last) : nullptr;
-        *sampled++ = logits ? llamapy_sample(segment.sampler, logits, segment.mask) : LLAMA_TOKEN_NULL;
-    }
+    sample(batch, segments, sampled);
     return 0;
 }
 
 // Moves each segment on to the token that it has sampled, or returns false if one cannot go on.
 bool follow(Segments & segments, const llama_vocab * vocab, const llama_token * sampled) {
+    bool goes_on = true;
     for (llamapy_segment & segment : segments) {
         const llama_token token = *sampled++;
-        if (segment.mask || token == LLAMA_TOKEN_NULL || llama_vocab_is_eog(vocab, token)) {
-            return false;
+        if (segment.sampler) {
+            const bool at_stop = llamapy_sampler_take_stop(segment.sampler);
+            goes_on &= !at_stop && token != LLAMA_TOKEN_NULL && !llama_vocab_is_eog(vocab, token);
         }
         segment.pos += std::exchange(segment.n_tokens, 1);
         segment.n_outputs = 1;
     }
-    return true;
+    return goes_on;
 }
 
 }  // namespace
@@ -91,22 +115,23 @@ void llamapy_batch_end_burst(llamapy_batch * batch) {
 
 int32_t llamapy_batch_run(llamapy_batch * batch, const llamapy_segment * first, int32_t n_segments,
                           const llama_token * tokens, const float * embeddings, llama_token * sampled,
-                          int32_t * n_steps, double seconds) {
+                          llamapy_burst * burst) {
     using Clock = std::chrono::steady_clock;
     const Clock::time_point start = Clock::now();
     const llama_vocab * vocab = llama_model_get_vocab(llama_get_model(batch->context));
-    const int32_t most = std::exchange(*n_steps, 0);
+    const int32_t most = std::exchange(burst->n_steps, 0);
     Segments segments(first, first + n_segments);
     while (true) {
         // The samplers have taken the earlier steps' tokens, so a later step must not be undone.
-        const Scoped<bool> abortable(batch->abortable, *n_steps == 0);
+        const Scoped<bool> abortable(batch->abortable, burst->abortable && burst->n_steps == 0);
         if (const int32_t status = step(*batch, segments, tokens, embeddings, sampled)) {
             return status;
         }
-        const int32_t done = ++*n_steps;
+        const int32_t done = ++burst->n_steps;
         const double spent = std::chrono::duration<double>(Clock::now() - start).count();
         const bool wanted = batch->end_burst.exchange(false) || batch->cancel;
-        if (wanted || done >= most || spent + spent / done > seconds || !follow(segments, vocab, sampled)) {
+        burst->goes_on = follow(segments, vocab, sampled) && !wanted;
+        if (!burst->goes_on || done >= most || spent + spent / done > burst->seconds) {
             return 0;
         }
         tokens = std::exchange(sampled, sampled + n_segments);

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -39,6 +40,19 @@ void never_wait_for_this_call(const std::function<void()> & call);
 extern thread_local std::function<void(const char *)> log_watcher;
 void collect_log();
 bool log_pending();
+
+// team.cpp
+class Team {
+public:
+    Team();
+    ~Team();
+    // Calls `work` with each index below `count`, on any of the threads.
+    void run(int32_t count, int32_t n_threads, const std::function<void(int32_t)> & work);
+
+private:
+    struct State;
+    std::unique_ptr<State> state_;
+};
 
 // platform.cpp
 void * engine_symbol(const char * name);

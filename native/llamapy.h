@@ -71,6 +71,9 @@ struct llamapy_sampling {
     size_t n_biases;
     const char ** breakers;
     size_t n_breakers;
+    const char ** stops;
+    size_t n_stops;
+    int32_t n_logprobs;  // of the likeliest tokens, or -1 for no log-probabilities at all
 };
 
 struct llamapy_sampler;
@@ -81,9 +84,21 @@ void llamapy_sampler_free(struct llamapy_sampler * sampler);
 // Shows the penalties tokens that were not sampled: a prompt, or what a constraint forced.
 void llamapy_sampler_accept(struct llamapy_sampler * sampler, const llama_token * tokens, int32_t n_tokens);
 
-// Chooses and accepts a token. `mask` is NULL, or has a bit set for each token allowed.
+// Whether the tokens accepted since the last call have completed a stop string.
+bool llamapy_sampler_take_stop(struct llamapy_sampler * sampler);
+
+// For each token sampled since the last call, writes that token and then the n_logprobs likeliest, best first.
+// Where too few tokens are possible, the rest are LLAMA_TOKEN_NULL. Returns the number written.
+int32_t llamapy_sampler_take_logprobs(struct llamapy_sampler * sampler, llama_token * tokens, float * logprobs,
+                                      int32_t capacity);
+
+// Chooses and accepts a token, and changes `logits` on the way. `mask` is NULL, or has a bit set for each token
+// allowed. Log-probabilities come from `raw`, if that is set.
 // Returns LLAMA_TOKEN_NULL if a logit is NaN or no allowed one is finite.
-llama_token llamapy_sample(struct llamapy_sampler * sampler, const float * logits, const uint32_t * mask);
+llama_token llamapy_sample(struct llamapy_sampler * sampler, float * logits, const uint32_t * mask, const float * raw);
+
+// What to subtract from logits to get log-probabilities, or NaN if they are not numbers.
+float llamapy_log_total(const float * logits, int32_t n_logits);
 
 // ---- Batches
 
@@ -93,8 +108,16 @@ struct llamapy_segment {
     llama_pos pos;
     int32_t n_tokens;
     int32_t n_outputs;                 // how many of the last tokens get logits
-    struct llamapy_sampler * sampler;  // if set, a token is sampled from the last token's logits
-    const uint32_t * mask;
+    struct llamapy_sampler * sampler;  // if set, a token is sampled from the first of those logits
+    const char * mask;                 // as for llamapy_sample. Of this type, ctypes takes bytes with no cast.
+};
+
+// Steps in a row, each of which evaluates the tokens that the one before has sampled.
+struct llamapy_burst {
+    int32_t n_steps;  // the most, and afterwards the number done. Over 1, all segments need samplers and no masks.
+    double seconds;   // it ends when another step would make it last longer
+    bool abortable;   // whether the cancel flag may undo its first step
+    bool goes_on;     // afterwards: no reply has ended, and nobody has asked for the burst to end
 };
 
 struct llamapy_batch;
@@ -109,13 +132,11 @@ void llamapy_batch_cancel(struct llamapy_batch * batch, bool cancel);
 // Ends the burst under way, or else the next, after its current step. Any thread may call this.
 void llamapy_batch_end_burst(struct llamapy_batch * batch);
 
-// Evaluates `tokens`, or rows of `embeddings` if that is set, and writes a token for each segment to `sampled`.
-// Then goes on in a burst, feeding those tokens back, for up to `n_steps` steps in all. The burst ends early
-// once a segment cannot go on, or when another step would make it last longer than `seconds`.
-// Sets `n_steps` to the number done, and returns llama_decode's status.
+// Evaluates `tokens`, or rows of `embeddings` if that is set, and then goes on in a burst. For each step, it writes
+// a token for each segment to `sampled`. Returns llama_decode's status.
 int32_t llamapy_batch_run(struct llamapy_batch * batch, const struct llamapy_segment * segments, int32_t n_segments,
                           const llama_token * tokens, const float * embeddings, llama_token * sampled,
-                          int32_t * n_steps, double seconds);
+                          struct llamapy_burst * burst);
 
 // ---- Workers
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import shaped_models
 import tiny_models
 from benchmark.bare import Bare
 from benchmark.ours import Ours
-from benchmark.workload import N_CTX, Setup
+from benchmark.workload import COLUMNS, N_CTX, Setup
 
 import llamapy
 
@@ -65,22 +68,36 @@ def placements(path: Path, first: str, second: str) -> Iterator[Result]:
             yield f"{name}: 8 contexts from 4 threads are within {error:.4f} of the CPU", error < TOLERANCE
 
 
-def speeds(path: Path, rounds: int) -> Iterator[str]:
-    setup = Setup(str(path), "", "", threads=2)
-    contenders = Bare(setup, n_gpu_layers=999), Ours(setup, n_gpu_layers="auto")
-    for case in ("generate", "prompt", "threads"):
-        rates = []
-        for contender in contenders * (rounds + 1):
-            start = time.perf_counter()
-            rates.append(getattr(contender, case)() / (time.perf_counter() - start))
-        bare, ours = rates[2::2], rates[3::2]  # the first round only warms up
-        ratio = statistics.median(a / b for a, b in zip(ours, bare, strict=True))
-        yield f"{case}: {statistics.median(ours):,.0f} tokens/s, {ratio:.2f} of the bare loop"
+def against(baseline: Callable[[], int], ours: Callable[[], int], rounds: int) -> tuple[float, float]:
+    """Our tokens a second, and their ratio to the baseline's. The first round only warms up."""
+    rates = []
+    for work in (baseline, ours) * (rounds + 1):
+        start = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - start))
+    ratios = [a / b for a, b in zip(rates[3::2], rates[2::2], strict=True)]
+    return statistics.median(rates[3::2]), statistics.median(ratios)
+
+
+def speeds(path: Path, rounds: int, streams: list[int], steps: int) -> Iterator[str]:
+    setup = Setup(str(path), "", "", threads=min(8, os.cpu_count() or 1))
+    bare, ours = Bare(setup, n_gpu_layers=999), Ours(setup, n_gpu_layers="auto")
+    rate, ratio = against(bare.prompt, ours.prompt, rounds)
+    yield f"prompt: {rate:,.0f} tokens/s, {ratio:.2f} of the bare loop"
+    for count in streams:
+        task, target = ("model", str(count), str(steps)), 0.95 if count == 1 else 0.9
+        for column in COLUMNS:
+            rate, ratio = against(partial(bare.survey, *task), partial(ours.survey, *task, column), rounds)
+            yield f"{count} at once, {column}: {rate:,.0f} tokens/s, {ratio:.2f} of the bare loop; target {target}"
+    rate, ratio = against(partial(ours.long_prompts, "shared"), partial(ours.long_prompts, "each"), rounds)
+    yield f"long prompts, kv_unified=False: {rate:,.0f} tokens/s, {ratio:.2f} of one shared cache"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__)
     parser.add_argument("--model", type=Path, help="a GGUF file to time, in place of a small generated one")
+    parser.add_argument("--shape", choices=shaped_models.SHAPES, help="time random weights of this shape")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--steps", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-gpu", action="store_true", help="try this script out on two workers")
     arguments = parser.parse_args()
@@ -99,7 +116,10 @@ def main() -> int:
         for line, passed in placements(path, gpus[0].name, gpus[1].name):
             print("ok    " if passed else "FAILED", line, flush=True)
             results.append(passed)
-        print(*speeds(arguments.model or path, arguments.rounds), sep="\n")
+        if arguments.shape:
+            path = shaped_models.write(path.with_name("shaped.gguf"), arguments.shape)
+        for line in speeds(arguments.model or path, arguments.rounds, arguments.streams, arguments.steps):
+            print(line, flush=True)
     return 0 if all(results) else 1
 
 

@@ -30,7 +30,7 @@ def _spell(piece: bytes) -> str:
     return "".join(_SPELLING[byte] for byte in piece)
 
 
-def _byte_pairs(
+def add_byte_pairs(
     writer: gguf.GGUFWriter, pre: str, pieces: Sequence[bytes], special: dict[str, TokenType]
 ) -> list[str]:
     plain = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b"  ", *pieces]
@@ -177,7 +177,7 @@ def _say(tensors: Tensors, replies: Sequence[tuple[int, Sequence[int]]]) -> None
     tensors["output.weight"][distinct, np.arange(len(distinct))] = 10
 
 
-def _save(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
+def save(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
     for name, values in tensors.items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()
@@ -247,7 +247,9 @@ def write(
         special = dict.fromkeys([*MARKERS, *markers], TokenType.CONTROL)
         special |= dict.fromkeys(added, TokenType.USER_DEFINED)
         tokens = (
-            _sentencepiece(writer) if tokenizer == "spm" else _byte_pairs(writer, tokenizer, pieces, special)
+            _sentencepiece(writer)
+            if tokenizer == "spm"
+            else add_byte_pairs(writer, tokenizer, pieces, special)
         )
         writer.add_add_bos_token(add_bos)
         if template:
@@ -267,7 +269,7 @@ def write(
         _say(tensors, replies)
     if poisoned:
         tensors["output_norm.weight"][0] = np.nan
-    _save(writer, tensors)
+    save(writer, tensors)
     return Path(writer.format_shard_names(path)[0])
 
 
@@ -280,5 +282,5 @@ def write_adapter(
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
     halves: dict[str, tuple[int, ...]] = {"lora_a": (4, width), "lora_b": (width, 4)}
     shapes = {f"blk.{n}.attn_v.weight.{half}": shape for n in range(layers) for half, shape in halves.items()}
-    _save(writer, _random(shapes, seed))
+    save(writer, _random(shapes, seed))
     return path

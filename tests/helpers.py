@@ -82,6 +82,18 @@ def assert_close(actual, expected, tolerance=0.02):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 
 
+def assert_alike(first, second):
+    """A chi-squared test that two counts of equal total come from one distribution, at four deviations."""
+    pairs = [(first[key], second[key]) for key in first.keys() | second.keys()]
+    rare = [pair for pair in pairs if sum(pair) < 10]
+    pairs = [pair for pair in pairs if sum(pair) >= 10] + [tuple(map(sum, zip(*rare, strict=True)))] * bool(
+        rare
+    )
+    statistic = sum((a - b) ** 2 / (a + b) for a, b in pairs)
+    assert len(pairs) > 2
+    assert statistic < len(pairs) + 4 * (2 * len(pairs)) ** 0.5
+
+
 class Meter:
     """Hooks that record how many tokens each evaluation of a context had."""
 

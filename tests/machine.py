@@ -77,12 +77,16 @@ opening = options(
     n_ubatch=[8],
     flash_attn=[False],
     context_shift=[True],
+    kv_unified=[False],
+    draft=["lookup"],
     hooks=[{"attn_norm-0": lambda name, values: None}],
 )
 plain = options(
     llamapy.GenerateOptions,
     {"max_tokens": [4, 1, 0, 60]},
     temperature=[0],
+    top_k=[0],
+    logits_processor=[lambda tokens, logits: -logits],
     stop=["a"],
     logprobs=[2],
     repeat_penalty=[1.5],

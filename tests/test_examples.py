@@ -26,7 +26,6 @@ def test_example(request, file, path, adapter_paths):
 
 
 def test_gpu_check_with_workers_for_gpus(rpc):
-    lines = run(
-        ROOT / "scripts/gpu-check", "--no-gpu", "--rounds", "1", env={"PYTHON": sys.executable}
-    ).stdout
-    assert (lines.count("\nok "), lines.count("of the bare loop")) == (10, 3)
+    options = ["--no-gpu", "--rounds", "1", "--streams", "2", "--steps", "4"]
+    lines = run(ROOT / "scripts/gpu-check", *options, env={"PYTHON": sys.executable}).stdout
+    assert (lines.count("\nok "), lines.count("of the bare loop"), lines.count("shared cache")) == (10, 7, 1)

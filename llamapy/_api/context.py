@@ -26,6 +26,7 @@ from .._safe.state_key import StateKey
 from . import many, scoring, sequence
 from .adapter import Adapter, Adapters, handles_of, scales_of
 from .closing import Closing
+from .draft import LoadedModel, check_draft, open_drafter
 from .requests import GenerateOptions, OtherOptions, Request
 from .streams import AsyncStream, Stream
 
@@ -43,6 +44,12 @@ class ContextOptions(CacheOptions, HostMemoryOptions, total=False):
     adapters: Annotated[
         Mapping[Adapter, float] | Sequence[Adapter] | None,
         Option(None, "LoRA adapters, with or without scales."),
+    ]
+    draft: Annotated[
+        Literal["lookup"] | LoadedModel | None,
+        Option(
+            None, "Speculative decoding: from earlier text, or from a smaller Model with the same vocabulary."
+        ),
     ]
     hooks: Annotated[
         Mapping[str, Hook] | None,
@@ -64,8 +71,14 @@ class Context(Closing):
         hooks = Hooks(options["hooks"]) if options["hooks"] else None
         if hooks:
             hooks.install(params)
+        check_draft(options["draft"], model, encoder.vocab)
         handle = open_context(model, params)
-        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks, options)
+        try:
+            drafter = open_drafter(options["draft"], model, handle)
+        except BaseException:
+            handle.close()
+            raise
+        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks, options, drafter)
         self._encoder = encoder
         self._sampling = stated_defaults(model.metadata)
         self._weights = model.identity
@@ -162,11 +175,10 @@ class Context(Closing):
             cache_prompt=options["cache_prompt"],
             pin=pin,
             max_tokens=max_tokens - len(opening),
-            sampling=check_sampling(vocab, options, limit),
+            sampling=check_sampling(vocab, options, limit, reply.syntax.stops, options["logprobs"]),
             guidance=reply.guidance,
-            logprobs=options["logprobs"],
+            logits_processor=options["logits_processor"],
             n_keep=prepared.n_keep,
-            allows_bursts=not (guide or reply.syntax.stops or has_logprobs),
         )
         return GenerationOutput(request, len(prepared.tokens), complete, reply, vocab, streaming)
 

@@ -28,8 +28,8 @@ from .._safe.gguf_file import GgufFile
 from .._safe.model import LoadOptions, ModelHandle
 from .._safe.vocab import VocabHandle
 from .adapter import Adapter
-from .closing import Closing
 from .context import Context, ContextOptions
+from .draft import LoadedModel
 from .embedder import Embedder, EmbedderOptions
 from .vocab import Vocab
 
@@ -50,7 +50,7 @@ class _EstimateOptions(PlacementOptions, LoadOptions, CacheOptions, total=False)
     pass
 
 
-class Model(Closing):
+class Model(LoadedModel):
     """The weights of a GGUF file, or of the shards that it is one of.
 
     `progress` is True for a bar, or a function of the fraction loaded, which cancels by returning False.
@@ -69,7 +69,8 @@ class Model(Closing):
 
         with reporting(progress, "Loading", _QUICK) as report:
             self._handle = handle = background.run(load, report)
-        self._encoder = Encoder(VocabHandle(handle), handle.metadata, template)
+        self._vocab = VocabHandle(handle)
+        self._encoder = Encoder(self._vocab, handle.metadata, template)
 
         self.path: Path = file.paths[0]
         self.metadata: Mapping[str, str] = MappingProxyType(handle.metadata)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typing_extensions import Unpack
 
+from .._loop.requests import LogitsProcessor
 from .._options import Option, check_names, options_of, takes
 from .._prompt.prepare import Prompt
 from .._prompt.reply_spec import ChatOptions
@@ -20,6 +21,13 @@ class OtherOptions(SamplingOptions, ReplyOptions, ChatOptions, total=False):
     ]
     logprobs: Annotated[
         int | None, Option(None, "Report each token's log-probability, and this many of the likeliest.")
+    ]
+    logits_processor: Annotated[
+        LogitsProcessor | None,
+        Option(
+            None,
+            "A function from the tokens so far and the next token's logits to the logits to sample from.",
+        ),
     ]
     cache_prompt: Annotated[
         bool, Option(True, "Start from cached tokens, and leave these for later requests.")

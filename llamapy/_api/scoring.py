@@ -7,11 +7,11 @@ from contextlib import closing
 import numpy as np
 
 from .._loop.generation import GenerationLoop
-from .._loop.logprobs import logprobs_of
 from .._loop.outputs import EvaluationOutput, ScoreOutput
 from .._loop.requests import EvaluateRequest, Pin, ScoreRequest
 from .._loop.results import Score
 from .._prompt.prepare import check_fits
+from .._safe.sampler import logprobs_of
 from . import many
 
 

@@ -6,6 +6,7 @@ from .._safe.context import ContextHandle
 from .._safe.context_params import HostMemoryOptions
 from .._safe.hooks import Hooks
 from .._safe.vocab import VocabHandle
+from .drafting import Drafter
 from .loop import Loop
 from .outputs import RequestOutput
 from .requests import LoopRequest
@@ -24,8 +25,10 @@ class GenerationLoop(Loop[RequestOutput]):
         n_threads: int | None,
         hooks: Hooks | None,
         memory: HostMemoryOptions,
+        drafter: Drafter | None,
     ) -> None:
-        self._runner = Runner(context, vocab, hooks, memory)
+        self._runner = Runner(context, vocab, hooks, memory, drafter)
+        self._drafter = drafter
         self._scheduler = Scheduler(self._runner.limits)
         self._outputs: dict[LoopRequest, RequestOutput] = {}
         super().__init__(context, self._runner.batch, n_threads)
@@ -36,7 +39,11 @@ class GenerationLoop(Loop[RequestOutput]):
         return self._runner.adapters
 
     def close(self) -> None:
-        super().close()
+        try:
+            super().close()
+        finally:
+            if self._drafter:
+                self._drafter.close()
         if not self._unfinished:  # or else the last step is still under way, and `_reset` follows it
             self._scheduler = Scheduler(self._runner.limits)  # without its snapshots
 

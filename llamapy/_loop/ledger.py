@@ -17,6 +17,7 @@ from .requests import Pin
 from .step import Copy, Edit, Limits, Restore, Rewind, Save, Snapshot, Trim
 
 MAX_CHECKPOINTS = 8  # of one sequence
+_PADDING = 256  # cells. The engine reads the cache in multiples of this.
 _WORTH_KEEPING = 64  # tokens, in host memory. Fewer are soon evaluated again.
 
 
@@ -59,6 +60,7 @@ class Prefix:
     checkpoint: Snapshot | None = None
     conversation: Conversation | None = None
     n_matched: int = 0
+    in_place: bool = False  # a copy of the source would lack a part of it
 
 
 class Ledger:
@@ -92,11 +94,16 @@ class Ledger:
             if length <= best.length:
                 break
             holders = [self.slots[seq] for seq in node.seqs]
-            usable = [slot for slot in holders if self._can_resume(slot.length, slot.window_start, length)]
+            usable = [
+                slot for slot in holders if self._can_resume(slot.length, self._copied_start(slot), length)
+            ]
             if usable:
                 source = min(usable, key=lambda slot: (slot.busy, slot.length, slot.seq))
                 return Prefix(source, length, n_matched=best.n_matched)
             for slot in holders:
+                is_free = not slot.busy and _continues(slot, length)
+                if is_free and self._can_resume(slot.length, slot.window_start, length):
+                    return Prefix(slot, length, n_matched=best.n_matched, in_place=True)
                 checkpoint = _latest(slot.checkpoints, length)
                 if checkpoint and checkpoint.length > best.length:
                     best = Prefix(slot, checkpoint.length, checkpoint, n_matched=best.n_matched)
@@ -126,6 +133,11 @@ class Ledger:
     def _window_start(self, length: int) -> int:
         return max(0, length - self._limits.window) if self._limits.window else 0
 
+    def _copied_start(self, slot: Slot) -> float:
+        """The `window_start` of a copy of the slot."""
+        latest = self._window_start(slot.length) if self._limits.copies_window else 0
+        return max(slot.window_start, latest)
+
     def claim(self, prefix: Prefix) -> Slot:
         """An idle slot, made busy, that holds `prefix`."""
         slot = self._choose_slot(prefix)
@@ -154,7 +166,7 @@ class Ledger:
             # Recurrent state cannot come back to where a pinned sequence left it.
             loses_nothing = prefix.length == source.length and (self._limits.rewinds or not source.pinned)
             loses_less = other and other.own_cells and not source.pinned and _continues(source, prefix.length)
-            if loses_nothing or loses_less or not other:
+            if loses_nothing or loses_less or prefix.in_place or not other:
                 return source
         assert other
         return other
@@ -221,14 +233,25 @@ class Ledger:
         self._edits.append(Copy(target.seq, source.seq))
         self._tree.share(source.leaf, target.seq)
         target.leaf = source.leaf
-        target.window_start = source.window_start
-        if self._limits.checkpoint_ram and self._limits.window:  # the copy gets the latest window alone
-            target.window_start = max(source.window_start, self._window_start(source.length))
+        target.window_start = self._copied_start(source)
         target.checkpoints = source.checkpoints.copy()
 
     def _evict(self, slot: Slot, length: int) -> None:
         self._keep_in_host(slot)
         self.trim(slot, length)
+
+    def clear_idle(self, kept: Slot | None, n_needed: int) -> None:
+        """Move idle conversations to host memory, if they are many beside what a new request needs.
+
+        Without flash attention, each step reads the cache up to its last cell in use, whose ever it is.
+        """
+        idle = [slot for slot in self.slots if not slot.busy and slot is not kept]
+        n_idle = sum(slot.own_cells for slot in idle)
+        fits = sum(slot.length for slot in idle) <= self._limits.idle_to_host
+        if fits and n_idle > _PADDING + (self.busy_cells + n_needed) // 2:
+            for slot in idle:
+                if slot.own_cells >= _WORTH_KEEPING or not slot.pinned:
+                    self._evict(slot, 0)
 
     def _keep_in_host(self, slot: Slot) -> None:
         if self._limits.cache_ram and not slot.in_host_cache and slot.own_cells >= _WORTH_KEEPING:

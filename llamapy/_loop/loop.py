@@ -71,7 +71,7 @@ class Loop(ABC, Generic[_O]):
         with self._starting:
             self.check_open()
             if self._is_own_thread():
-                raise Error("a hook cannot use its own context, which is waiting for the hook")
+                raise Error("a hook or logits_processor cannot use its own context, which is waiting for it")
             if output.done:
                 return
             if self._n_waiting() + len(self._arrivals) >= MAX_QUEUE:

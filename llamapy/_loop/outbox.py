@@ -23,17 +23,19 @@ class Outbox:
         self.put = self._items.put
 
     def take(self) -> Any:
-        with suppress(queue.Empty):
+        try:  # not `suppress`, whose cost would show in each token
             return self._keep_end(self._items.get_nowait())
+        except queue.Empty:
+            pass
         process.claim_compute()  # in a forked child, no loop will ever answer
         return self._keep_end(waiting.take(self._items))
 
     async def atake(self) -> Any:
-        import asyncio  # already imported by whoever awaits this
-
         while True:
-            with suppress(queue.Empty):
+            try:
                 return self._keep_end(self._items.get_nowait())
+            except queue.Empty:
+                import asyncio  # already imported by whoever awaits this
             process.claim_compute()
             self._waiters.append(waiter := asyncio.get_running_loop().create_future())
             if self._items.empty():  # or else it came before the loop could see the waiter

@@ -99,10 +99,10 @@ class GenerationOutput(RequestOutput):
         super().__init__(request)
         self._spec, self._vocab, self._streaming = spec, vocab, streaming
         self._parser = ReplyParser(spec.syntax)
-        self._has_logprobs = request.logprobs is not None
+        self._has_logprobs = request.sampling.n_logprobs is not None
         self._chunks: list[Chunk] = []
         self._n_prompt = n_prompt
-        self._n_cached = 0
+        self._n_cached = self._n_drafted = self._n_accepted = 0
         self._made_at = time.perf_counter()
         self._started_at: float | None = None
         self._first_token_at: float | None = None
@@ -116,6 +116,10 @@ class GenerationOutput(RequestOutput):
             if ended:
                 self.finish()
 
+    def finish(self, error: BaseException | None = None) -> None:
+        self._parser.close()
+        super().finish(error)
+
     @property
     def has_started(self) -> bool:
         return self._started_at is not None
@@ -127,7 +131,18 @@ class GenerationOutput(RequestOutput):
     def add(self, result: Result) -> bool:
         if result.samples and self._first_token_at is None:
             self._first_token_at = time.perf_counter()
-        return any(map(self._add_sample, result.samples))
+        self._n_drafted += result.n_drafted
+        self._n_accepted += result.n_accepted
+        for sample in result.samples:
+            tokens, logprob, ends_reply = sample
+            is_usual = len(tokens) == 1 and self._tokens_left > 1 and not ends_reply
+            text = self._parser.plain(self._vocab.piece(tokens[0]), tokens[0]) if is_usual else None
+            if text is not None:
+                self._tokens_left -= 1
+                self._put(Chunk(text, tokens, "", [logprob] if logprob else None, [], None, []))
+            elif self._add_sample(sample):
+                return True
+        return False
 
     def _add_sample(self, sample: Sample) -> bool:
         tokens = sample.tokens[: self._tokens_left]
@@ -155,7 +170,9 @@ class GenerationOutput(RequestOutput):
         logprobs = None
         if self._has_logprobs:
             logprobs = [logprob] if logprob else []
-        chunk = Chunk(text, tokens, reasoning, logprobs, calls, reason, deltas)
+        self._put(Chunk(text, tokens, reasoning, logprobs, calls, reason, deltas))
+
+    def _put(self, chunk: Chunk) -> None:
         self._chunks.append(chunk)
         if self._streaming:
             self.outbox.put(chunk)
@@ -175,7 +192,7 @@ class GenerationOutput(RequestOutput):
             text="".join(chunk.text for chunk in chunks),
             tokens=tokens,
             finish_reason=(chunks[-1].finish_reason if chunks else None) or "cancelled",
-            usage=Usage(self._n_prompt, self._n_cached, len(tokens)),
+            usage=Usage(self._n_prompt, self._n_cached, len(tokens), self._n_drafted, self._n_accepted),
             timings=self._timings(),
             logprobs=logprobs if self._has_logprobs else None,
             parsed=None,

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
     from .._reply.guide import Guidance
     from .._safe.adapter import AdapterHandle
     from .._safe.sampler import Sampling
+
+# From the tokens so far, the prompt's included, and the next token's logits, to other logits.
+LogitsProcessor = Callable[[NDArray[np.int32], NDArray[np.float32]], ArrayLike]
 
 
 class Pin:
@@ -46,9 +49,8 @@ class GenerateRequest(LoopRequest):
     max_tokens: int
     sampling: Sampling
     guidance: Guidance | None = None
-    logprobs: int | None = None
+    logits_processor: LogitsProcessor | None = None
     n_keep: int | None = None
-    allows_bursts: bool = True  # whether several tokens may be sampled before Python sees any
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -27,11 +27,16 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Usage:
-    """Counts of tokens. `cached_tokens` are those of the prompt that did not have to be evaluated."""
+    """Counts of tokens. `cached_tokens` are those of the prompt that did not have to be evaluated.
+
+    `draft_tokens` were proposed by a drafter, and `accepted_tokens` of them were right.
+    """
 
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

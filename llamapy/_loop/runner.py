@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
+import time
+from collections.abc import Sequence
 
-from .._errors import Error
-from .._safe.batch import BatchHandle, Segment
+from .._safe.batch import MAX_STEPS, BatchHandle, Segment
 from .._safe.context import ContextHandle
 from .._safe.context_params import SCORED_ROWS, HostMemoryOptions
 from .._safe.hooks import Hooks
-from .._safe.sampler import NO_TOKEN, SamplerHandle
+from .._safe.sampler import logprobs_of
 from .._safe.vocab import VocabHandle
-from .logprobs import logprob_of, top_logprobs
+from .drafting import Drafter, fill_drafts
+from .lane import Lane
 from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, LoopRequest, ScoreRequest
+from .sampling import RequestSampler
 from .step import (
     Copy,
     Edit,
@@ -22,7 +23,6 @@ from .step import (
     Restore,
     Result,
     Rewind,
-    Sample,
     Save,
     Snapshot,
     Step,
@@ -30,39 +30,19 @@ from .step import (
     Trim,
 )
 
-
-class _Sampler:
-    """Chooses one request's tokens: its chain of samplers, and the guide of its reply."""
-
-    def __init__(self, request: GenerateRequest, vocab: VocabHandle) -> None:
-        self._request, self._ends = request, vocab.eog
-        self.guide = request.guidance.start() if request.guidance else None
-        self.chain = SamplerHandle(vocab, request.sampling)
-        self.chain.accept(request.tokens)
-
-    def mask(self) -> bytes | None:
-        return self.guide.mask() if self.guide else None
-
-    def take(self, token: int, logits: NDArray[np.float32] | None) -> Sample:
-        """Go on from a token that the chain has chosen. Raises `Error` and `GrammarError`."""
-        if token == NO_TOKEN:
-            raise Error("no token can be chosen: the logits are not numbers, or every token is forbidden")
-        if token in self._ends:
-            return Sample([], ends_reply=True)
-        count = self._request.logprobs
-        logprob = None if count is None or logits is None else top_logprobs(token, logits, count)
-        if not self.guide:
-            return Sample([token], logprob)
-        forced = self.guide.advance(token)
-        self.chain.accept(forced)
-        return Sample([token, *forced], logprob, self.guide.complete)
+_BURST = 0.05  # seconds, so that a stream still shows new text 20 times a second
 
 
 class Runner:
     """One thread at a time may use it. Any may call `batch.cancel` and `batch.end_burst`."""
 
     def __init__(
-        self, context: ContextHandle, vocab: VocabHandle, hooks: Hooks | None, memory: HostMemoryOptions
+        self,
+        context: ContextHandle,
+        vocab: VocabHandle,
+        hooks: Hooks | None,
+        memory: HostMemoryOptions,
+        drafter: Drafter | None,
     ) -> None:
         self.batch = BatchHandle(context)
         self.limits = Limits(
@@ -75,12 +55,15 @@ class Runner:
             on_gpu=context.on_gpu,
             rewinds=context.rewinds,
             window=context.window,
+            copies_window=context.copies_window,
             checkpoint_ram=memory["checkpoint_ram"] if context.forgets else 0,
             cache_ram=memory["cache_ram"],
+            idle_to_host=_idle_to_host(context, memory["cache_ram"]),
         )
         self.adapters = ""  # names the adapters in effect, and their scales
         self._context, self._vocab, self._hooks = context, vocab, hooks
-        self._samplers: dict[LoopRequest, _Sampler] = {}
+        self._drafter = drafter
+        self._samplers: dict[LoopRequest, RequestSampler] = {}
 
     def execute(self, step: Step, n_threads: int) -> StepResult:
         """A request's own failure is in its result. Whatever is raised concerns the whole context."""
@@ -95,6 +78,8 @@ class Runner:
     def finish(self, request: LoopRequest) -> None:
         if sampler := self._samplers.pop(request, None):
             sampler.chain.close()  # it holds the weights
+        if self._drafter:
+            self._drafter.finish(request)
 
     def _edit(self, edits: list[Edit]) -> set[int]:
         """Returns the sequences that were emptied instead, because the engine refused."""
@@ -126,70 +111,94 @@ class Runner:
         return emptied
 
     def _run(self, step: Step, outcome: StepResult) -> None:
-        batched: list[Entry] = []
-        segments: list[Segment] = []
+        parts: list[Lane | Entry] = []
         for entry in step.entries:
             try:
-                if entry.tokens:
-                    segments.append(self._segment(entry))
-                    batched.append(entry)
-                else:
+                if not entry.tokens:
                     outcome.results[entry.request] = self._without_batch(entry)
+                elif entry.is_last and isinstance(entry.request, GenerateRequest):
+                    parts.append(Lane(entry, self._sampler(entry.request), step.max_steps - 1))
+                else:
+                    parts.append(entry)
             except Exception as error:
                 outcome.results[entry.request] = Result(error=error)
-        if not segments:
+        if not self._context.kv_unified:  # the engine computes together only neighbours that come in order
+            parts.sort(key=lambda part: part.seq)
+        lanes = [part for part in parts if isinstance(part, Lane)]
+        if len(lanes) == len(parts) > 0 and step.max_steps > 1:
+            self._burst(lanes, outcome)
+        elif parts:
+            self._evaluate(parts, outcome)
+
+    def _burst(self, lanes: list[Lane], outcome: StepResult) -> None:
+        """Go on for a while without the scheduler or the outputs: in the shim, if no lane needs Python."""
+        seconds = _BURST if len(lanes) == 1 else 2 * _BURST  # each stream adds to the cost of coming back
+        if not (self._drafter or self._hooks) and all(lane.sampler.is_free for lane in lanes):
+            self._evaluate(lanes, outcome, 1 + lanes[0].room, seconds)
             return
+        started = time.perf_counter()
+        for done in range(1, MAX_STEPS + 1):
+            if self._drafter:
+                fill_drafts(self._drafter, lanes, self.limits)
+            goes_on = self._evaluate(lanes, outcome, abortable=done == 1) and not self._hooks
+            spent = time.perf_counter() - started
+            n_pending = sum(len(lane.pending) for lane in lanes)
+            if not goes_on or spent + spent / done > seconds or n_pending > self.limits.n_ubatch:
+                return
+
+    def _evaluate(
+        self,
+        given: Sequence[Lane | Entry],
+        outcome: StepResult,
+        steps: int = 1,
+        seconds: float = 0,
+        abortable: bool = True,
+    ) -> bool:
+        """Run one batch, and any steps that the shim adds. Returns whether all of it could go on."""
+        parts, segments = [], []
+        for part in given:
+            try:
+                segments.append(part.segment() if isinstance(part, Lane) else _segment(part))
+                parts.append(part)
+            except Exception as error:
+                outcome.results.setdefault(part.request, Result()).error = error
         try:
-            sampled = self._evaluate(segments, step.max_steps)
+            sampled = self.batch.run(segments, steps, seconds, abortable) if segments else []
+            if self._hooks:
+                self._hooks.raise_failure()
         except BaseException as error:
-            outcome.interrupted = True
-            outcome.results.update((entry.request, Result(error=error)) for entry in batched)
-            return
+            outcome.results.update((part.request, Result(error=error)) for part in parts)
+            sampled = None
         if sampled is None:
             outcome.interrupted = True
-            return
-        row = -1
-        for entry, tokens in zip(batched, sampled, strict=True):
-            row += len(entry.tokens)
-            result = outcome.results[entry.request] = Result(cached=entry.tokens + tokens[:-1])
+            return False
+        start, goes_on = 0, len(parts) == len(given) and self.batch.goes_on
+        for part, segment, tokens in zip(parts, segments, sampled, strict=True):
+            result = outcome.results[part.request] = (
+                part.result if isinstance(part, Lane) else Result(part.tokens)
+            )
             try:
-                self._read(entry, row, tokens, result)
+                if isinstance(part, Lane):
+                    goes_on &= part.read(self._context, start, tokens)
+                elif part.n_logits:
+                    self._read(part, start + len(part.tokens) - 1, result)
             except Exception as error:
-                result.error = error
+                result.error, goes_on = error, False
+            start += len(segment.tokens)
+        return goes_on
 
-    def _sampler(self, request: GenerateRequest) -> _Sampler:
+    def _sampler(self, request: GenerateRequest) -> RequestSampler:
         if request not in self._samplers:
-            self._samplers[request] = _Sampler(request, self._vocab)
+            self._samplers[request] = RequestSampler(request, self._vocab)
         return self._samplers[request]
 
-    def _segment(self, entry: Entry) -> Segment:
-        if entry.is_last and isinstance(entry.request, GenerateRequest):
-            sampler = self._sampler(entry.request)
-            return Segment(entry.seq, entry.start, entry.tokens, 1, sampler.chain, sampler.mask())
-        return Segment(entry.seq, entry.start, entry.tokens, entry.n_logits)
-
-    def _evaluate(self, segments: list[Segment], max_steps: int) -> list[list[int]] | None:
-        if not self._hooks:
-            return self.batch.run(segments, max_steps)
-        sampled = self.batch.run(segments)  # a hook's failure must end the step that it came in
-        self._hooks.raise_failure()
-        return sampled
-
-    def _read(self, entry: Entry, row: int, sampled: list[int], result: Result) -> None:
-        """Collect what an evaluated entry asked for. Its last token was number `row` of the batch."""
+    def _read(self, entry: Entry, row: int, result: Result) -> None:
+        """Collect the logits that an entry asked for. Its last token was number `row` of the batch."""
         request = entry.request
-        if not entry.n_logits:
-            return
-        if isinstance(request, GenerateRequest):
-            logits = None if request.logprobs is None else self._context.logits(row)
-            sampler = self._samplers[request]
-            for token in sampled:
-                result.samples.append(sampler.take(token, logits))
-        elif isinstance(request, ScoreRequest):
+        if isinstance(request, ScoreRequest):
             end = entry.start + len(entry.tokens) - request.first_scored
-            targets = request.targets[end - entry.n_logits : end]
-            rows = enumerate(targets, row + 1 - entry.n_logits)
-            result.scores = [logprob_of(target, self._context.logits(index)) for index, target in rows]
+            rows = enumerate(request.targets[end - entry.n_logits : end], row + 1 - entry.n_logits)
+            result.scores = [logprobs_of([target], self._context.logits(index))[0] for index, target in rows]
         else:
             result.logits = Logits(self._context.logits(row), self.adapters)
             result.state = self._exported(entry)
@@ -204,9 +213,22 @@ class Runner:
         if not isinstance(request, GenerateRequest):
             return Result(logits=request.logits, state=self._exported(entry))
         sampler = self._sampler(request)
-        token = sampler.chain.sample(request.logits.values, sampler.mask())
-        return Result(samples=[sampler.take(token, request.logits.values)])
+        result = Result()
+        sampler.take([sampler.choose(request.logits.values)], result.samples)
+        return result
 
     def _exported(self, entry: Entry) -> bytearray | None:
         wanted = isinstance(entry.request, EvaluateRequest) and entry.request.exports_state
         return self._context.export_state(entry.seq) if wanted else None
+
+
+def _segment(entry: Entry) -> Segment:
+    return Segment(entry.seq, entry.start, entry.tokens, entry.n_logits)
+
+
+def _idle_to_host(context: ContextHandle, cache_ram: int) -> int:
+    """Flash attention skips the cells of other sequences, and separate caches do not have them."""
+    if context.flash_attn or not context.kv_unified or not context.rewinds:
+        return 0
+    cache_bytes = sum(memory.cache for memory in context.memory.values())
+    return cache_ram * context.n_ctx // max(1, cache_bytes)

@@ -221,6 +221,8 @@ class Scheduler:
         return None
 
     def _place(self, progress: Progress, prefix: Prefix) -> Slot:
+        if self._limits.idle_to_host:
+            self.ledger.clear_idle(prefix.source, len(progress.tokens))
         slot = self.running[progress] = self.ledger.claim(prefix)
         state = self._state_to_restore(progress)
         if state and slot.length < len(progress.tokens):
@@ -288,11 +290,9 @@ class Scheduler:
         """
         if self._may_admit or not shares:
             return 1
-        steps = self.ledger.free_cells // len(shares) if all(shares.values()) else 1
+        steps = 1 + (self.ledger.free_cells - sum(shares.values())) // len(shares)
         for progress, slot in self.running.items():
-            request = progress.request
-            decoding = progress.generating and slot.length == len(progress.tokens) - 1
-            if not (decoding and isinstance(request, GenerateRequest) and request.allows_bursts):
+            if not (progress.generating and 0 < shares[progress] == len(progress.tokens) - slot.length):
                 return 1
             steps = min(steps, progress.tokens_left, self._limits.max_length - len(progress.tokens))
         return max(1, steps)

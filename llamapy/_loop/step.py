@@ -23,8 +23,10 @@ class Limits:
     on_gpu: bool = False
     rewinds: bool = True  # False for recurrent state, which exists only as of its last token
     window: int = 0  # of sliding-window attention
+    copies_window: bool = False  # a copy of a sequence gets its latest window, and no older cells
     checkpoint_ram: int = 0  # bytes. It is 0 if the cache forgets nothing.
     cache_ram: int = 0
+    idle_to_host: int = 0  # if idle tokens slow each step: how many of them host memory can take
 
 
 @dataclass(eq=False)
@@ -101,7 +103,8 @@ class Entry(NamedTuple):
 class Step:
     """Edits to the cache, in order, and then a batch.
 
-    With `max_steps` above 1, the runner may go on in a burst, feeding back the tokens that it samples.
+    With `max_steps` above 1, the runner may go on in a burst, feeding back the tokens that it samples and
+    trying drafts. Each sequence then has room for `max_steps - 1` tokens after its entry's.
     """
 
     edits: list[Edit]
@@ -127,6 +130,8 @@ class Result:
     logits: Logits | None = None
     state: bytearray | None = None
     scores: Sequence[float] = ()
+    n_drafted: int = 0
+    n_accepted: int = 0
     error: BaseException | None = None
 
 

@@ -111,17 +111,18 @@ class Constraint:
             ).tobytes()
         return mask
 
-    def consume(self, tokens: list[int]) -> None:
-        self._others = [other for other in self._others if other.consume_tokens(tokens)]
-        if not self._matcher.consume_tokens(tokens) and self._others:
-            self._matcher = self._others.pop()
-        _check(self._matcher)
+    def consume(self, tokens: list[int]) -> bool:
+        """Returns whether the text is then complete."""
+        if self._others:
+            self._others = [other for other in self._others if other.consume_tokens(tokens)]
+        if not self._matcher.consume_tokens(tokens):
+            self._matcher = self._others.pop() if self._others else self._matcher
+            _check(self._matcher)
+        return self.complete
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
-        forced = [] if self._others else self._matcher.compute_ff_tokens()
-        _check(self._matcher)
-        return forced
+        return [] if self._others else self._matcher.compute_ff_tokens()  # `mask` reports any failure
 
     @property
     def complete(self) -> bool:

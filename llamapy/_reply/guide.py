@@ -6,6 +6,7 @@ calls' grammar to their end, and is then free again.
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from dataclasses import dataclass
 
@@ -38,13 +39,16 @@ class Guide:
 
     def __init__(self, guidance: Guidance) -> None:
         self._guidance, self._lexicon = guidance, guidance.lexicon
+        watches = guidance.on_opening or guidance.reasoning_budget is not None
+        self._parser = ReplyParser(guidance.syntax) if watches else None
+        if self._parser:
+            weakref.finalize(self, self._parser.close).atexit = False
         self._constraint: Constraint | None = None
         if guidance.whole:
             self._constraint = guidance.whole.start(self._lexicon.tokenize(guidance.prefill.encode()))
             if not self._constraint:
                 raise GrammarError(f"the prefill {guidance.prefill[:80]!r} does not fit the constraint")
-        watches = guidance.on_opening or guidance.reasoning_budget is not None
-        self._parser = ReplyParser(guidance.syntax) if watches else None
+        self.complete = self._constraint is not None and self._constraint.complete  # the reply has ended
         self._n_thought = 0
         self._is_closing = False  # this thought's closer is on its way
         self._queue: deque[int] = deque()
@@ -56,24 +60,17 @@ class Guide:
             return self._lexicon.only(self._queue[0])
         return self._constraint.mask() if self._constraint else None
 
-    @property
-    def complete(self) -> bool:
-        """Whether the reply has ended."""
-        if self._guidance.whole:
-            return self._constraint is not None and self._constraint.complete
-        has_called = self._parser is not None and self._parser.n_calls > 0
-        return self._guidance.one_call and has_called and not self._constraint
-
     def advance(self, token: int | None) -> list[int]:
         """Go past a sampled token, and past those that must come next, which are returned."""
         if token is not None:
             self._pass([token])
         forced: list[int] = []
         while not self.complete:
-            self._react()
+            if self._parser:
+                self._react(self._parser)
             if not self._guidance.forces:
                 break
-            more = list(self._queue) or (self._constraint.forced() if self._constraint else [])
+            more = list(self._queue) if self._queue else self._constraint and self._constraint.forced()
             if not more:
                 break
             self._pass(more)
@@ -81,23 +78,24 @@ class Guide:
         return forced
 
     def _pass(self, tokens: list[int]) -> None:
-        if self._constraint:
-            self._constraint.consume(tokens)
-            if self._constraint.complete and not self._guidance.whole:
-                self._constraint = None
+        if self._constraint and self._constraint.consume(tokens):
+            self._constraint = None
+            self.complete = self._guidance.whole is not None
+        parser = self._parser
+        if not parser:
+            return
         for token in tokens:
             if self._queue:
                 self._queue.popleft()
-            if self._parser:
-                self._n_thought += self._parser.in_thought
-                self._parser.feed(self._lexicon.pieces[token], token)
-                self._parser.take()
-                self._is_closing = self._is_closing and self._parser.in_thought
+            self._n_thought += parser.in_thought
+            parser.feed(self._lexicon.pieces[token], token)
+            parser.take()
+            self._is_closing = self._is_closing and parser.in_thought
+        if self._guidance.one_call and parser.n_calls and not self._constraint:
+            self.complete = True
 
-    def _react(self) -> None:
-        parser, guidance = self._parser, self._guidance
-        if not parser:
-            return
+    def _react(self, parser: ReplyParser) -> None:
+        guidance = self._guidance
         budget = guidance.reasoning_budget
         is_spent = budget is not None and self._n_thought >= budget
         opening = parser.take_opening()

@@ -50,6 +50,7 @@ class ReplyParser:
         self._triggers = sorted({form.trigger for form in self._forms if form.trigger})
         self._opening: str | None = None
         self._is_plain = False  # all the rest is text
+        self._is_idle = False  # and nothing is held back
         self.in_thought = False
         self.n_calls = 0  # with those in a thought, which may yet turn out to be only that
         self.stopped = False
@@ -57,6 +58,7 @@ class ReplyParser:
         self._advance("")
 
     def feed(self, piece: bytes, token: int | None = None) -> None:
+        self._is_idle = False
         if self.stopped:
             return
         if token in self._form.symbols.by_token:
@@ -68,8 +70,18 @@ class ReplyParser:
             self._drop_space = self._drop_space and not piece
         self._advance(text)
 
+    def plain(self, piece: bytes, token: int) -> str | None:
+        """The quick way, in place of `feed` and `take`: a token's text, if it is no more than that."""
+        if not self._is_idle or token in self._syntax.control or token in self._form.symbols.by_token:
+            return None
+        if piece.isascii() and not self._parts.may_stop(text := piece.decode()):
+            return text
+        return None
+
     def take(self) -> tuple[str, str, list[ToolCallDelta]]:
         """The text, the reasoning and the parts of calls that have become certain since the last call."""
+        is_settled = self._is_plain and not (self.stopped or self._drop_space or self.half_character)
+        self._is_idle = is_settled and self._parts.holds_nothing
         return self._parts.take()
 
     def finish(self) -> list[ToolCall]:
@@ -77,10 +89,14 @@ class ReplyParser:
         self._cursor.ended = True
         if not self.stopped:
             self._advance(self._decoder.decode(b"", final=True))
-        self._reading.close()
+        self.close()
         if self._form.pads_text and self._syntax.answer == "free":
             self._parts.drop_space()
         return self._parts.finish()
+
+    def close(self) -> None:
+        """Its owner must call this or `finish`: a waiting generator and its parser hold each other."""
+        self._reading.close()
 
     @property
     def half_character(self) -> bytes:

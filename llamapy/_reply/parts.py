@@ -17,6 +17,7 @@ class Parts:
     def __init__(self, stops: Sequence[str], symbols: Symbols, control: Collection[int]) -> None:
         self.trims = False  # hold white space back, since it is dropped before a call
         self._stops, self._scanner = stops, Scanner(stops)
+        self.may_stop = self._scanner.may_start
         self._symbols = symbols
         self._spellings = {
             code: "" if symbols.tokens[chr(code)] in control and not self.is_in_stop(marker) else marker
@@ -29,6 +30,10 @@ class Parts:
         self._deltas: list[tuple[int, ToolCall | None, list[str]]] = []  # with the call, if they begin it
         self._ids: list[str] = []
         self._calls: list[ToolCall] = []
+
+    @property
+    def holds_nothing(self) -> bool:
+        return not self.trims and self._scanner.is_empty
 
     def is_in_stop(self, marker: str) -> bool:
         return any(marker in stop for stop in self._stops)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 
@@ -11,6 +12,12 @@ class Scanner:
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = tuple(markers)
         self._held = ""
+        firsts = "".join(re.escape(marker[0]) for marker in self._markers)
+        self.may_start = re.compile(f"[{firsts}]" if firsts else r"\A(?!)").search
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._held
 
     def feed(self, text: str) -> tuple[str, str | None, str]:
         """Return the text before the first marker to end, that marker if any, and the text after it."""

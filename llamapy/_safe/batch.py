@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,16 +16,18 @@ from .._errors import ClosedError, Error
 from . import log
 from .context import ContextHandle
 from .handle import Handle
-from .sampler import SamplerHandle, mask_pointer
+from .sampler import SamplerHandle
 
 MAX_STEPS = 32  # in one burst
 
-_BURST = 0.05  # seconds, so that a stream still shows new text 20 times a second
 _ABORTED = 2  # llama_decode's status
 
 
 class Segment(NamedTuple):
-    """Checked tokens for one sequence, from position `pos`. The last `n_outputs` of them get logits."""
+    """Checked tokens for one sequence, from position `pos`. The last `n_outputs` of them get logits.
+
+    The sampler chooses from the first of those.
+    """
 
     seq: int
     pos: int
@@ -46,7 +49,14 @@ class BatchHandle(Handle[native.llamapy_batch]):
         self._rows = list(self._segments)
         self._tokens = (ctypes.c_int32 * context.n_batch)()
         self._sampled = (ctypes.c_int32 * (context.n_seq_max * MAX_STEPS))()
-        self._steps = (ctypes.c_int32 * 1)()
+        self._burst = native.llamapy_burst()
+        self._burst_pointer = ctypes.pointer(self._burst)
+        self._explained = log.explained(Error, "llama.cpp could not evaluate the batch")
+
+    @property
+    def goes_on(self) -> bool:
+        """After `run`: no reply has ended, and nobody has asked for the burst to end."""
+        return self._burst.goes_on
 
     def cancel(self) -> None:
         """From any thread: abort the evaluation under way, or else the next. Only the CPU notices."""
@@ -59,34 +69,41 @@ class BatchHandle(Handle[native.llamapy_batch]):
             native.llamapy_batch_end_burst(self.pointer)
 
     def run(
-        self, segments: Sequence[Segment], steps: int = 1, embeddings: NDArray[np.float32] | None = None
+        self,
+        segments: Sequence[Segment],
+        steps: int = 1,
+        seconds: float = math.inf,
+        abortable: bool = True,
+        embeddings: NDArray[np.float32] | None = None,
     ) -> list[list[int]] | None:
         """Return each segment's sampled tokens, one for each step, or None if cancelled. Raises `Error`.
 
         After either, the cache may hold any part of the segments. Each step after the first evaluates the
-        tokens just sampled. There are fewer than `steps` if a reply ends, or if steps are slow.
+        tokens just sampled. There are fewer than `steps` if a reply ends, or if they outlast `seconds`.
         """
         context, held, end, outputs = self._context, [], 0, 0
-        self._steps[0] = steps = min(steps, MAX_STEPS)
+        burst, steps = self._burst, min(steps, MAX_STEPS)
+        burst.n_steps, burst.seconds, burst.abortable = steps, seconds, abortable
         for index, (seq, pos, tokens, n_outputs, sampler, mask) in enumerate(segments):
             start, end, outputs = end, end + len(tokens), outputs + n_outputs
             if index == context.n_seq_max or end > context.n_batch or outputs > context.max_outputs:
                 raise Error("the batch is larger than its context allows")
             if pos + len(tokens) + max(0, steps - 1) > context.max_length:
                 raise Error("the sequence is longer than its context allows")
+            if steps > 1 and (mask or not sampler):
+                raise Error("a burst needs a sampler, and no mask, for each sequence")
             self._tokens[start:end] = list(tokens)
             held.append(sampler and sampler.pointer)  # a struct's field does not keep it alive
             row = self._rows[index]
             row.seq, row.pos = context.check_seq(seq), pos
             row.n_tokens, row.n_outputs = end - start, n_outputs
-            row.sampler, row.mask = held[-1], mask_pointer(mask)
+            row.sampler, row.mask = held[-1], mask
 
         count, sampled = len(segments), self._sampled
-        seconds = _BURST if count == 1 else 2 * _BURST  # each stream adds to the cost of coming back
         inputs = None if embeddings is None else embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        with log.explained(Error, "llama.cpp could not evaluate the batch"), context.lock:
+        with self._explained, context.lock:
             status = native.llamapy_batch_run(
-                self.pointer, self._segments, count, self._tokens, inputs, sampled, self._steps, seconds
+                self.pointer, self._segments, count, self._tokens, inputs, sampled, self._burst_pointer
             )
             held.clear()
             if status == _ABORTED:
@@ -94,4 +111,4 @@ class BatchHandle(Handle[native.llamapy_batch]):
                 return None
             if status:
                 raise Error(f"status {status}")
-        return [sampled[index : count * self._steps[0] : count] for index in range(count)]
+        return [sampled[index : count * burst.n_steps : count] for index in range(count)]

@@ -86,11 +86,14 @@ class ContextHandle(Handle[native.llama_context]):
         self.n_vocab = native.llama_vocab_n_tokens(native.llama_model_get_vocab(model.pointer))
         # A table of learned positions ends, and reading past it aborts.
         positions = model.file.tensors.get("position_embd.weight")
-        self.max_length = min(self.n_ctx, positions.shape[0]) if positions else self.n_ctx
+        self.kv_unified = params.kv_unified
+        room = self.n_ctx if self.kv_unified else self.n_ctx // self.n_seq_max
+        self.max_length = min(room, positions.shape[0]) if positions else room
         self.on_gpu = bool(model.layout.gpus)
         self.rewinds = not (model.is_recurrent or model.is_hybrid)
         self.window = model.n_swa if self.rewinds else 0
         self._has_short_windows = not params.swa_full
+        self.copies_window = bool(self.window) and (self._has_short_windows or not self.kv_unified)
         self.forgets = self._has_short_windows or not self.rewinds
         self._cache = native.llama_get_memory(self.pointer)
         self.has_cache = bool(self._cache)
@@ -139,6 +142,14 @@ class ContextHandle(Handle[native.llama_context]):
         """A copy of the logits of the last batch's token `index`."""
         return self._copy(native.llama_get_logits_ith, index, self.n_vocab)
 
+    def row(self, held: Pointer[native.llama_context], index: int) -> Pointer[ctypes.c_float]:
+        """Those logits in place, until the next batch, and for as long as this context's pointer is held."""
+        with self.lock:
+            row = native.llama_get_logits_ith(held, index)
+        if not row:
+            raise Error("llama.cpp produced no output for this input")
+        return row
+
     def pooled(self, seq: int, size: int) -> NDArray[np.float32]:
         return self._copy(native.llama_get_embeddings_seq, self.check_seq(seq), size)
 
@@ -163,6 +174,9 @@ class ContextHandle(Handle[native.llama_context]):
 
     def copy(self, source: int, target: int) -> bool:
         """Let the empty sequence `target` share all of `source`'s cells, or leave it empty and say so."""
+        if not self.kv_unified:  # the engine would put the copy off until the next batch, after other edits
+            length = native.llama_memory_seq_pos_max(self._memory, self.check_seq(source)) + 1
+            return self.import_state(target, self.export_state(source) or b"", length)
         native.llama_memory_seq_cp(self._memory, self.check_seq(source), self.check_seq(target), -1, -1)
         if not self._has_short_windows:
             return True

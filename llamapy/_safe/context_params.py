@@ -41,6 +41,13 @@ class CacheOptions(ComputeOptions, total=False):
     type_k: Annotated[CacheType, Option("f16", "How the cache stores keys.")]
     type_v: Annotated[CacheType, Option("f16", "How it stores values. Quantized types need flash attention.")]
     offload_kqv: Annotated[bool, Option(True, "Keep each layer's cache on its GPU.")]
+    kv_unified: Annotated[
+        bool,
+        Option(
+            True,
+            "One cache for all sequences, which share prefixes. Or else each has n_ctx / n_seq_max tokens.",
+        ),
+    ]
     swa_full: Annotated[
         bool, Option(False, "Give sliding-window layers a cache of n_ctx tokens, and not just their windows.")
     ]
@@ -87,7 +94,6 @@ def _common(model: ModelHandle, options: ComputeOptions) -> Params:
         **dict.fromkeys(("on", True), native.LLAMA_FLASH_ATTN_TYPE_ENABLED),
         **dict.fromkeys(("off", False), native.LLAMA_FLASH_ATTN_TYPE_DISABLED),
     }[options["flash_attn"]]
-    # One pool of cells, so that sequences share n_ctx and their common prefixes.
     params.kv_unified = params.no_perf = True
     return params
 
@@ -117,6 +123,7 @@ def for_generation(model: ModelHandle, options: CacheOptions) -> Params:
     params.type_k = constant("GGML_TYPE_", options["type_k"])
     params.type_v = constant("GGML_TYPE_", options["type_v"])
     params.offload_kqv = options["offload_kqv"]
+    params.kv_unified = options["kv_unified"]
     # Each sequence needs a window of its own, which saves nothing if those add up to the whole cache.
     windows = model.n_swa * params.n_seq_max + params.n_ubatch
     params.swa_full = options["swa_full"] or not model.n_swa or windows >= params.n_ctx

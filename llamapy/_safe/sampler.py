@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from typing_extensions import TypedDict
 
 from .. import native
+from .._errors import Error
 from .._options import Option, declared, number, texts
+from .context import ContextHandle
 from .handle import Handle
 from .vocab import VocabHandle, token_array
 
@@ -112,9 +114,17 @@ class Sampling:
     values: Mapping[str, Any]
     biases: Mapping[int, float]
     breakers: Sequence[bytes]
+    stops: Sequence[str] = ()  # a burst ends at these
+    n_logprobs: int | None = None
 
 
-def check_sampling(vocab: VocabHandle, options: SamplingOptions, n_ctx: int) -> Sampling:
+def check_sampling(
+    vocab: VocabHandle,
+    options: SamplingOptions,
+    n_ctx: int,
+    stops: Sequence[str] = (),
+    n_logprobs: int | None = None,
+) -> Sampling:
     """Raises `ValueError` and `TypeError` for options that cannot be used."""
     given: dict[str, Any] = dict(options)
     values = {name: given[name] for name in declared(SamplingOptions)}
@@ -129,7 +139,8 @@ def check_sampling(vocab: VocabHandle, options: SamplingOptions, n_ctx: int) -> 
     for window in ("repeat_last_n", "dry_penalty_last_n"):  # the engine allocates this many at once
         values[window] = n_ctx if values[window] < 0 else min(values[window], n_ctx)
     biases = _biases(vocab, values.pop("logit_bias") or {}, values.pop("ignore_eos"))
-    return Sampling(values, biases, _breakers(values.pop("dry_sequence_breakers")))
+    breakers = _breakers(values.pop("dry_sequence_breakers"))
+    return Sampling(values, biases, breakers, stops, n_logprobs and min(n_logprobs, vocab.n_tokens))
 
 
 def _engine_seed(seed: int | None) -> int:
@@ -155,24 +166,69 @@ class SamplerHandle(Handle[native.llamapy_sampler]):
             n_biases=len(rows),
             breakers=(ctypes.c_char_p * len(sampling.breakers))(*sampling.breakers),
             n_breakers=len(sampling.breakers),
+            stops=(ctypes.c_char_p * len(sampling.stops))(*(stop.encode() for stop in sampling.stops)),
+            n_stops=len(sampling.stops),
+            n_logprobs=-1 if sampling.n_logprobs is None else sampling.n_logprobs,
         )
         new = native.llamapy_sampler_new
         super().__init__(new(vocab.pointer, params), native.llamapy_sampler_free, keep=[vocab.pointer])
         penalized = params.repeat_penalty != 1 or params.frequency_penalty or params.presence_penalty
         self._remembers = bool(penalized or params.dry_multiplier)
+        self._width = 1 + params.n_logprobs
+
+    def accept_prompt(self, tokens: Sequence[int]) -> None:
+        """Count checked tokens towards the penalties."""
+        if self._remembers:
+            self.accept(tokens)
+            self.take_stop()
 
     def accept(self, tokens: Sequence[int]) -> None:
-        """Count checked tokens that were not sampled towards the penalties."""
-        if self._remembers:
-            native.llamapy_sampler_accept(self.pointer, token_array(tokens), len(tokens))
+        """Add checked tokens that were not sampled to the reply."""
+        native.llamapy_sampler_accept(self.pointer, token_array(tokens), len(tokens))
 
-    def sample(self, logits: NDArray[np.float32], mask: bytes | None) -> int:
-        """Choose from a whole row of logits. Returns `NO_TOKEN` if none is fit."""
-        row = logits.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        return native.llamapy_sample(self.pointer, row, mask_pointer(mask))
+    def take_stop(self) -> bool:
+        return native.llamapy_sampler_take_stop(self.pointer)
+
+    def take_logprobs(self, n_sampled: int) -> list[tuple[float, dict[int, float]]]:
+        """For each token sampled since the last call, its log-probability and those of the likeliest."""
+        width = self._width
+        tokens, values = (ctypes.c_int32 * (n_sampled * width))(), (ctypes.c_float * (n_sampled * width))()
+        count = native.llamapy_sampler_take_logprobs(self.pointer, tokens, values, len(tokens))
+        found = []
+        for start in range(0, count, width):
+            top = dict(zip(tokens[start + 1 : start + width], values[start + 1 : start + width], strict=True))
+            top.pop(NO_TOKEN, None)
+            found.append((values[start], top))
+        return found
+
+    def sample(
+        self, logits: NDArray[np.float32], mask: bytes | None, raw: NDArray[np.float32] | None = None
+    ) -> int:
+        """Choose from a whole row of logits, with `raw`'s log-probabilities. `NO_TOKEN` if none is fit."""
+        row = np.array(logits, np.float32)  # it gets changed
+        return native.llamapy_sample(
+            self.pointer, _floats(row), _words(mask), None if raw is None else _floats(raw)
+        )
+
+    def sample_row(self, context: ContextHandle, index: int, mask: bytes | None) -> int:
+        """Choose from the logits of the last batch's token `index`, which are then spoiled."""
+        held = context.pointer
+        return native.llamapy_sample(self.pointer, context.row(held, index), _words(mask), None)
 
 
-def mask_pointer(mask: bytes | None) -> Any:
+def logprobs_of(tokens: list[int], logits: NDArray[np.float32]) -> list[float]:
+    """Raises `Error` for logits that are not numbers."""
+    total = native.llamapy_log_total(_floats(logits), len(logits))
+    if math.isnan(total):
+        raise Error("the model's logits are not numbers")
+    return [float(logits[token]) - total for token in tokens]
+
+
+def _floats(values: NDArray[np.float32]) -> Any:
+    return values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+
+
+def _words(mask: bytes | None) -> Any:
     """`mask`, one bit per token in whole 32-bit words, must outlive the result."""
     return ctypes.cast(ctypes.c_char_p(mask), ctypes.POINTER(ctypes.c_uint32)) if mask else None
 

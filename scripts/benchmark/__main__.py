@@ -9,10 +9,12 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+import shaped_models
 
 import llamapy
 
@@ -115,10 +117,13 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     for baseline, target in case.targets.items():
         line = f"{summary(ratios(OURS, baseline)).strip()} of {baseline}; target {target}"
         check(line, ratio(OURS, baseline) >= target, missed)
+    for contender, floor in case.floors.items():
+        if ratio(contender, case.regulars[0]) < floor:
+            check(f"{contender}; target {floor}", False, missed)
     return {
         contender: ratio(contender, case.regulars[0])
         for contender in results
-        if contender not in (BARE, RELEASE)
+        if contender in (OURS, PEER, SERVER)
     }
 
 
@@ -137,7 +142,7 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
     for name, case in CASES.items():
         if name in arguments.cases:
             found = report(name, measure(name, processes, arguments.sets or case.sets), missed)
-            ratios |= {case.title: found} if BARE in case.regulars else {}
+            ratios |= {case.title: found} if BARE in case.regulars and found else {}
     if "overhead" in arguments.cases:
         early, late = processes[OURS].ask("overhead")[0]
         print(f"\nPython's time per token\n  {early:.0f} us from token 10, {late:.0f} us up to token 2,000")
@@ -165,6 +170,10 @@ def main() -> int:
 
     chat, embedder = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
     setup = work.Setup(path(chat, "q8_0"), path(chat, "q4_0"), path(embedder, "f16"), arguments.threads)
+    folder = tempfile.TemporaryDirectory()
+    setup = replace(setup, toy=str(shaped_models.write(Path(folder.name, "toy.gguf"), "toy")))
+    if any(name.startswith("draft_") for name in arguments.cases):
+        setup = replace(setup, large_model=path("HuggingFaceTB/SmolLM2-360M-Instruct", "q8_0"))
     print(
         f"llama.cpp {llamapy.engine().version}, {llamapy.devices()[-1].description}, {setup.threads} threads"
     )
@@ -180,6 +189,7 @@ def main() -> int:
     finally:
         for process in processes.values():
             process.stop()
+        folder.cleanup()
 
 
 if __name__ == "__main__":

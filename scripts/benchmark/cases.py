@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .workload import COLUMNS, MIXED
+
 BARE, OURS, RELEASE = "bare loop", "llamapy", "last release"
 PEER, SERVER = "llama-cpp-python", "xllamacpp"
 _PEER_FLASH = f"{PEER}, flash attention"
+_WITHOUT = "llamapy, without it"
 _ONE_CALL = "llamapy, in one call"
 _NO_LOSS = 0.97  # two runs of the same code differ by about this much
 
@@ -16,7 +19,8 @@ class Case(NamedTuple):
     """The first of `regulars` is the baseline. `targets` are llamapy's least speed against each contender.
 
     `guests` play one round of each set. A contender is a process that runs the case's own method, unless
-    `variants` names another process and method for it.
+    `variants` names another process and method for it. `floors` are other contenders' least speeds against
+    the baseline.
     """
 
     title: str
@@ -27,6 +31,7 @@ class Case(NamedTuple):
     guests: tuple[str, ...] = ()
     targets: Mapping[str, float] = {}
     variants: Mapping[str, tuple[str, str]] = {}
+    floors: Mapping[str, float] = {}
 
 
 def _against_bare(title: str, sets: int, rounds: int, target: float | None, *guests: str) -> Case:
@@ -34,9 +39,31 @@ def _against_bare(title: str, sets: int, rounds: int, target: float | None, *gue
     return Case(title, "tokens/s", sets, rounds, (BARE, OURS, RELEASE), guests, targets)
 
 
+def _survey(model: str, streams: int, steps: int, sets: int, rounds: int) -> Case:
+    task = f"survey {model} {streams} {steps}"
+    columns = [*COLUMNS, MIXED] if streams > 1 else [*COLUMNS]
+    light = ("default", "stop", "penalty")
+    floors = {name: 0.95 if model == "model" else 0.92 if name in light else 0.75 for name in columns}
+    variants = {BARE: (BARE, task)} | {name: (OURS, f"{task} {name}") for name in columns}
+    title = f"Options, {streams} at once, {'SmolLM2' if model == 'model' else 'toy shape'}"
+    return Case(title, "tokens/s", sets, rounds, tuple(variants), variants=variants, floors=floors)
+
+
+def _draft(title: str, task: str, drafter: str, target: float | None, sets: int = 4, rounds: int = 3) -> Case:
+    variants = {BARE: (BARE, f"draft {task}"), OURS: (OURS, f"draft {task} {drafter}")}
+    variants[_WITHOUT] = OURS, f"draft {task} none"
+    return Case(
+        title, "tokens/s", sets, rounds, tuple(variants), (), {BARE: target} if target else {}, variants
+    )
+
+
+def _with_and_without(title: str, unit: str, without: str, task: str, target: float | None = None) -> Case:
+    variants = {_WITHOUT: (OURS, without), OURS: (OURS, task)}
+    return Case(title, unit, 1, 5, tuple(variants), (), {_WITHOUT: target} if target else {}, variants)
+
+
 CASES = {
     "generate": _against_bare("One stream", 12, 8, 0.98, PEER, SERVER),
-    "stops": _against_bare("One stream, with a stop string", 6, 8, None),
     "turns": _against_bare("Two contexts in turn", 6, 4, None),
     "prompt": _against_bare("Prompt of 512 tokens", 8, 4, 0.98, PEER, SERVER),
     "threads": _against_bare("8 streams from threads", 8, 4, 0.95, PEER, SERVER),
@@ -61,4 +88,21 @@ CASES = {
         targets={_ONE_CALL: 0.8},
         variants={_ONE_CALL: (OURS, "embed")},
     ),
+    "toy_1": _survey("toy", 1, 128, 7, 7),
+    "toy_8": _survey("toy", 8, 128, 7, 5),
+    "options_1": _survey("model", 1, 32, 7, 4),
+    "options_8": _survey("model", 8, 32, 5, 2),
+    "passage": _draft("Lookup, a passage with small changes", "model passage 1", "lookup", 1.8),
+    "code": _draft("Lookup, a code edit", "model code 1", "lookup", 1.4),
+    "prose": _draft("Lookup, free prose", "model prose 1", "lookup", 0.97, sets=7),
+    "prose_8": _draft("Lookup, 8 streams of prose", "model prose 8", "lookup", 0.97, sets=3, rounds=2),
+    "draft_passage": _draft("135M drafts for 360M, the passage", "large_model passage 1", "model", None, 1),
+    "draft_prose": _draft("135M drafts for 360M, free prose", "large_model prose 1", "model", None, 1),
+    "cache_ram": _with_and_without(
+        "cache_ram, 32 conversations", "turns/s", "revisit 0", f"revisit {2**30}", 10
+    ),
+    "kv_unified": _with_and_without(
+        "A cache for each of 8 long prompts", "tokens/s", "long_prompts shared", "long_prompts each"
+    ),
+    "idle": _with_and_without("7 idle conversations", "tokens/s", "among_idle 0", "among_idle 7", 0.9),
 }

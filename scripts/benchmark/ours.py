@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import statistics
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 from unittest import mock
 
 import llamapy
 from llamapy import native
 
+from . import passages
 from . import workload as work
-
-_UNSAID = "never said"  # with a stop string there are no bursts, and Python sees every step
 
 
 class Ours:
@@ -23,19 +24,102 @@ class Ours:
         self._setup = setup
         self._model = llamapy.Model(setup.model, n_gpu_layers=n_gpu_layers)
         self._context = self._model.context(n_ctx=work.N_CTX, n_threads=setup.threads)
+        self._n_gpu_layers = n_gpu_layers
+        self._named, self._opened = cache(self._load), cache(self._open)
+        self._held_open = cache(self._quotes)
+        self._conversations: dict[str, deque[list[int]]] = {}
 
-    def _stream(self, prompt: list[int], count: int, stop: str | None = None) -> int:
+    def _load(self, name: str) -> llamapy.Model:
+        path = getattr(self._setup, name)
+        return self._model if name == "model" else llamapy.Model(path, n_gpu_layers=self._n_gpu_layers)
+
+    def _open(self, model: str, _use: str = "", **options: Any) -> llamapy.Context:
+        return self._named(model).context(
+            **{"n_ctx": work.N_CTX, "n_threads": self._setup.threads, **options}
+        )
+
+    def _quotes(self, model: str) -> dict[int, float]:
+        """Biases against the tokens that could end a JSON string."""
+        vocab = self._named(model).vocab
+        return {token: -100 for token in range(len(vocab)) if b'"' in vocab.piece(token)}
+
+    def survey(self, model: str, streams: str, steps: str, column: str) -> int:
+        context = self._opened(model, n_seq_max=int(streams), n_ctx=max(work.N_CTX, 256 * int(streams)))
+        columns = itertools.cycle(work.COLUMNS if column == work.MIXED else [column])
+        started = []
+        for name in itertools.islice(columns, int(streams)):
+            options = {"max_tokens": int(steps), "ignore_eos": True, "cache_prompt": False} | work.COLUMNS[
+                name
+            ]
+            options["logit_bias"] = self._held_open(model) if name == "schema" else None
+            started.append((work.fresh_tokens(8), options))
+
+        async def read(prompt: list[int], options: Any) -> int:
+            return sum([len(chunk.tokens) async for chunk in context.astream(prompt, **options)])
+
+        async def read_all() -> int:
+            return sum(await asyncio.gather(*itertools.starmap(read, started)))
+
+        return self._event_loop.run_until_complete(read_all())
+
+    @cached_property
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.new_event_loop()
+
+    def draft(self, model: str, kind: str, streams: str, drafter: str) -> int:
+        """The prompt is evaluated only the first time."""
+        draft = {"none": None, "lookup": "lookup", "model": self._model}[drafter]
+        context = self._opened(model, kind + streams, draft=draft)
+        options: Any = {"max_tokens": passages.REPLY_TOKENS, "ignore_eos": True}
+        options["temperature"] = 0.8 if kind == "prose" else 0
+        started = [
+            context.stream(passages.PROMPTS[kind], seed=seed, **options) for seed in range(int(streams))
+        ]
+        return sum(len(chunk.tokens) for stream in started for chunk in stream)
+
+    def revisit(self, cache_ram: str) -> int:
+        """Gets the first token of the next turn of some conversations. Returns their number."""
+        n_ctx = work.HELD * (work.CONVERSATION_TOKENS + 100)
+        context = self._opened("model", n_ctx=n_ctx, n_seq_max=work.HELD, cache_ram=int(cache_ram))
+        if cache_ram not in self._conversations:
+            made = [work.fresh_tokens(work.CONVERSATION_TOKENS) for _ in range(work.CONVERSATIONS)]
+            self._conversations[cache_ram] = deque(made)
+            for tokens in made if int(cache_ram) else ():  # or else all but the last few would be lost anyway
+                context.generate(tokens, max_tokens=1)
+        conversations = self._conversations[cache_ram]
+        for _ in range(work.HELD):
+            conversations[0] += work.fresh_tokens(16)
+            context.generate(conversations[0], max_tokens=1)
+            conversations.rotate(-1)
+        return work.HELD
+
+    def long_prompts(self, cache: str) -> int:
+        """Streams after unrelated prompts, which are evaluated only the first time."""
+        n_ctx = work.STREAMS * (work.CONVERSATION_TOKENS + 24)
+        context = self._opened("model", n_ctx=n_ctx, kv_unified=cache == "shared")
+        made = [work.fresh_tokens(work.CONVERSATION_TOKENS) for _ in range(work.STREAMS)]
+        prompts = self._conversations.setdefault(cache, deque(made))
+        return sum(
+            len(reply.tokens) for reply in context.generate_many(prompts, max_tokens=16, ignore_eos=True)
+        )
+
+    def among_idle(self, count: str) -> int:
+        """One stream with no flash attention, on a context that has served other conversations."""
+        context = self._opened("model", count, flash_attn=False)
+        if count not in self._conversations:
+            self._conversations[count] = deque(work.fresh_tokens(500) for _ in range(int(count)))
+            list(context.generate_many(self._conversations[count], max_tokens=1))
+        return len(context.generate(work.SHORT_PROMPT, max_tokens=work.REPLY_TOKENS, ignore_eos=True).tokens)
+
+    def _stream(self, prompt: list[int], count: int, **options: Any) -> int:
         # As the bare loop does, start from an empty cache.
         stream = self._context.stream(
-            prompt, max_tokens=count, stop=stop, ignore_eos=True, cache_prompt=False
+            prompt, max_tokens=count, ignore_eos=True, cache_prompt=False, **options
         )
         return sum(len(chunk.tokens) for chunk in stream)
 
     def generate(self) -> int:
         return self._stream(work.SHORT_PROMPT, work.REPLY_TOKENS)
-
-    def stops(self) -> int:
-        return self._stream(work.SHORT_PROMPT, work.REPLY_TOKENS, _UNSAID)
 
     @cached_property
     def _other(self) -> llamapy.Context:
@@ -107,7 +191,7 @@ class Ours:
         return (sizes[-1] - sizes[0]) / (len(sizes) - 1)
 
     def overhead(self) -> list[float]:
-        """Median microseconds outside the engine for each token, early and late in a long reply."""
+        """Median microseconds outside the engine for each token, early and late in a steered reply."""
         self.generate()  # a native function's first call replaces it, and would undo the patch
         step, gaps, left = native.llamapy_batch_run, [], time.perf_counter()
 
@@ -119,7 +203,7 @@ class Ours:
             return status
 
         with mock.patch.object(native, "llamapy_batch_run", timed):
-            self._stream(work.SHORT_PROMPT, 2000, _UNSAID)
+            self._stream(work.SHORT_PROMPT, 2000, logits_processor=lambda _, logits: logits)
         return [1e6 * statistics.median(gaps[start : start + 200]) for start in (10, 1800)]
 
 

@@ -22,6 +22,18 @@ PROMPT_TOKENS = 512
 STREAMS, STREAM_TOKENS = 8, 32
 REQUESTS, SYSTEM_TOKENS, ANSWER_TOKENS = 16, 1000, 16
 OBJECTS = 4
+CONVERSATIONS, CONVERSATION_TOKENS, HELD = 32, 1000, 4
+
+# The survey's options. The schema is of a string, which is kept from ending.
+COLUMNS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "stop": {"stop": "NEVER SAID"},
+    "penalty": {"repeat_penalty": 1.1},
+    "no-top-k": {"top_k": 0, "top_p": 0.95, "min_p": 0},
+    "logprobs": {"logprobs": 5},
+    "schema": {"schema": {"type": "string"}, "ignore_eos": False},
+}
+MIXED = "mixed"  # the streams take those in turn
 
 QUESTION = "Describe a fictional customer as JSON."
 SCHEMA = {
@@ -69,16 +81,18 @@ class Setup:
     small_model: str
     embedder: str
     threads: int
+    toy: str = ""  # a model whose step is as short as a GPU's
+    large_model: str = ""
 
 
 def serve(make: Callable[[Setup], Any]) -> None:
-    """Read a case's name from each line of stdin, and answer with its result and its seconds."""
+    """Read a method and its arguments from each line of stdin, and answer with its result and seconds."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # engines print
     contender = make(Setup(**json.loads(sys.argv[1])))
     print("ready", file=answers)
     for line in sys.stdin:
-        case = getattr(contender, line.strip())
+        name, *arguments = line.split()
         start = time.perf_counter()
-        result = case()
+        result = getattr(contender, name)(*arguments)
         print(json.dumps([result, time.perf_counter() - start]), file=answers)

@@ -237,7 +237,8 @@ def test_prefix_reuse_equals_a_fresh_context(tiny_file, architecture):
         assert_close(sorted(reply.logprobs[0].top.items()), sorted(fresh.logprobs[0].top.items()))
         assert meter.take() == len(prompt) - reply.usage.cached_tokens
         cached.append(reply.usage.cached_tokens)
-    assert cached == ([0, 60, 0, 0, 0] if architecture in ("mamba", "lfm2") else [0, 60, 59, 30, 9])
+    # Recurrent state has a checkpoint shortly before the end of the first prompt.
+    assert cached == ([0, 60, 28, 28, 0] if architecture in ("mamba", "lfm2") else [0, 60, 59, 30, 9])
 
 
 def test_a_window_that_has_moved_on_is_recomputed(tiny_file):

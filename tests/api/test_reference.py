@@ -39,9 +39,11 @@ def test_greedy_text_and_logprobs(smol, case):
 @pytest.mark.parametrize("case", [case for case in CASES if "token_logprobs" in case])
 def test_scores(smol, case):
     score = smol.context(n_ctx=256).score(case.get("text") or case["messages"])
-    assert score.tokens == case["tokens"]
-    assert_close(score.logprobs, case["token_logprobs"], 0.05)
-    assert score.perplexity == pytest.approx(math.exp(-np.mean(case["token_logprobs"])), rel=0.01)
+    header = smol.tokenize("<|im_start|>assistant\n") if "messages" in case else []  # it is not scored
+    assert score.tokens + header == case["tokens"]
+    expected = case["token_logprobs"][: len(score.tokens) - 1]
+    assert_close(score.logprobs, expected, 0.05)
+    assert score.perplexity == pytest.approx(math.exp(-np.mean(expected)), rel=0.01)
 
 
 def test_embeddings(minilm):

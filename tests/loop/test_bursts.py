@@ -3,13 +3,13 @@
 import threading
 
 import pytest
-from helpers import GREEDY, assert_close, fresh_logits, tokens
+from helpers import EXACT, GREEDY, Steps, assert_close, finish, fresh_logits, tokens
 
 import llamapy
-from llamapy._safe import batch
+from llamapy._loop import runner
 from llamapy._safe.batch import MAX_STEPS, BatchHandle
 
-ONE_BY_ONE = {"stop": "never said"}
+ONE_BY_ONE = {"logits_processor": lambda _tokens, logits: logits}
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def bursts(monkeypatch):
         lengths.append(len(sampled[0]) if sampled else 0)
         return sampled
 
-    monkeypatch.setattr(batch, "_BURST", 1e9)
+    monkeypatch.setattr(runner, "_BURST", 1e9)
     monkeypatch.setattr(BatchHandle, "run", recording)
     return lengths
 
@@ -59,7 +59,7 @@ def test_a_burst_ends_with_the_context(model, bursts):
 
 
 def test_slow_steps_are_not_held_back(context, bursts, monkeypatch):
-    monkeypatch.setattr(batch, "_BURST", 0)
+    monkeypatch.setattr(runner, "_BURST", 0)
     context.generate("a", max_tokens=10, **GREEDY)
     assert bursts == [1] * 10
 
@@ -67,14 +67,42 @@ def test_slow_steps_are_not_held_back(context, bursts, monkeypatch):
 def test_a_new_request_ends_the_burst(context, bursts, monkeypatch):
     run, later = BatchHandle.run, []
 
-    def arriving(self, segments, steps):
+    def arriving(self, segments, steps, *others):
         if steps > 1 and not later:
             later.append(len(bursts))
             thread = threading.Thread(target=lambda: later.append(context.stream("b", max_tokens=1)))
             thread.start()
             thread.join()
-        return run(self, segments, steps)
+        return run(self, segments, steps, *others)
 
     monkeypatch.setattr(BatchHandle, "run", arriving)
     context.generate("a", max_tokens=100, **GREEDY)
     assert bursts[later[0]] == 1 < max(bursts)
+
+
+@pytest.mark.parametrize("stop", [" three", "o th", ["never", "hr"]], ids=str)
+def test_a_burst_ends_at_a_stop_string(reciting, bursts, stop):
+    reply = reciting(b"one", b" two", b" three", b" four", b" five").generate("a", temperature=0, stop=stop)
+    assert (len(reply.tokens), reply.finish_reason) == (3, "stop")
+    assert bursts == [1, 2]
+
+
+OPTIONS = [{}, {"stop": "never said"}, {"logprobs": 2}, {"repeat_penalty": 1.2}, {"top_k": 0}, ONE_BY_ONE]
+OPTIONS += [{"regex": "[a-z]*", "ignore_eos": False, "logit_bias": {0: -100, 2: -100}}]
+
+
+def test_no_option_ends_its_neighbours_bursts_or_changes_their_tokens(tiny_file, bursts):
+    context = llamapy.Model(tiny_file(filler=30_000)).context(n_threads=2, **EXACT)  # sampled in parallel
+    requests = [
+        {"seed": 1, "max_tokens": 60, "ignore_eos": True, "cache_prompt": False} | each for each in OPTIONS
+    ]
+    alone = [context.generate(tokens(5), **each) for each in requests]
+    steps = Steps(context).hold()
+    streams = [context.stream(tokens(5), **each) for each in requests]
+    steps.release()
+    together = list(map(finish, streams))
+    assert [reply.tokens for reply in together] == [reply.tokens for reply in alone]
+    assert [each.top.keys() for each in together[2].logprobs] == [
+        each.top.keys() for each in alone[2].logprobs
+    ]
+    assert steps.longest_burst == MAX_STEPS

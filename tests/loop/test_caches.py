@@ -1,5 +1,6 @@
 """Checkpoints, short windows and conversations in host memory: what they save, and that logits stay right."""
 
+import numpy as np
 import pytest
 from helpers import ARCHITECTURES, EXACT, GREEDY, Steps, assert_close, fresh_logits, tokens, user
 
@@ -111,3 +112,51 @@ def test_host_memory_keeps_to_its_limit_and_to_its_adapters(model, adapter_paths
     assert n_cached(context, 1) == 0
     context = model.context(n_seq_max=1, cache_ram=0)
     assert [n_cached(context, seed) for seed in (1, 2, 1)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_cache_for_each_sequence(tiny_file, tmp_path, architecture):
+    model = llamapy.Model(tiny_file(architecture))
+    context = model.context(n_ctx=400, n_seq_max=4, kv_unified=False, **EXACT)
+    prompts = [tokens(60) + tokens(9, seed) for seed in range(1, 7)]
+    expected = model.context(**EXACT).generate_many(prompts, max_tokens=20, **GREEDY)
+    replies = list(context.generate_many(prompts, max_tokens=20, **GREEDY))
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+    assert sum(reply.usage.cached_tokens >= 60 for reply in replies) >= 2
+    fork = context.sequence().feed(tokens(30)).fork().feed([5])
+    fork.save(tmp_path / "saved")
+    for other in (context, model.context(**EXACT)):
+        assert_close(
+            other.load(tmp_path / "saved").feed([6]).logits, fresh_logits(model, [*tokens(30), 5, 6])
+        )
+    with pytest.raises(llamapy.ContextFullError, match="holds 100"):
+        context.generate(tokens(101))
+
+
+@pytest.mark.parametrize("flash_attn", [True, False])
+def test_with_no_flash_attention_idle_conversations_make_way(tiny_file, flash_attn):
+    context = llamapy.Model(tiny_file(n_ctx=4096)).context(flash_attn=flash_attn)
+    for seed in range(6):
+        context.generate(tokens(500, seed), max_tokens=1)
+    context.generate(tokens(5, 9), max_tokens=1)
+    context._loop.join()
+    n_held = context.n_ctx - context._loop._scheduler.ledger.free_cells
+    assert n_held == (3005 if flash_attn else 5)
+    assert context.generate([*tokens(500, 2), 5], max_tokens=1).usage.cached_tokens == 500
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"swa_full": True}, {"kv_unified": False}, {"checkpoint_ram": 0}], ids=str
+)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_prompts_that_part_anywhere_get_a_fresh_contexts_logits(tiny_file, architecture, options):
+    model, random = llamapy.Model(tiny_file(architecture)), np.random.default_rng(0)
+    context, held = model.context(n_ctx=1024, n_ubatch=64, n_seq_max=3, **options, **EXACT), []
+    prompts = [tokens(100)]
+    for seed in range(1, 40):
+        earlier = prompts[random.integers(len(prompts))]
+        prompts.append(
+            earlier[: -random.choice([1, 3, 9, 40])][:200] + tokens(random.choice([2, 30, 70]), seed)
+        )
+        held = [*held[-random.integers(1, 3) :], context.sequence().feed(prompts[-1])]
+        assert_close(held[-1].logits, fresh_logits(model, prompts[-1], **EXACT))

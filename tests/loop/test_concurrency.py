@@ -292,7 +292,7 @@ def test_a_reply_goes_on_past_the_context_when_it_shifts(tiny_file, architecture
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_500_mixed_requests_from_32_threads_on_a_small_context(tiny_file, architecture):
     model = llamapy.Model(tiny_file(architecture))
-    context = model.context(n_ctx=200, n_seq_max=6)
+    context = model.context(n_ctx=200, n_seq_max=6, cache_ram=2**20)
 
     async def cancelled(prompt, seconds):
         await asyncio.wait_for(context.agenerate(prompt, ignore_eos=True), seconds)

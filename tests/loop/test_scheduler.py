@@ -231,12 +231,12 @@ def test_a_step_may_yield_several_tokens_for_a_request():
     assert scheduler.schedule().entries == [(request, 0, 3, [7, 8], 1, True)]
 
 
-def test_bursts_come_only_when_every_request_allows_them():
+def test_bursts_come_only_when_every_request_is_generating():
     simulation = Simulation(limits(), longest_burst=1)
     simulation.add(generate([1], 30))
     assert [simulation.step().max_steps for _ in range(3)] == [1, 29, 28]
-    simulation.add(generate([2], 2, allows_bursts=False))
-    assert [simulation.step().max_steps for _ in range(3)] == [1, 1, 25]
+    simulation.add(generate([2], 3))
+    assert [simulation.step().max_steps for _ in range(4)] == [1, 2, 1, 24]
 
 
 def test_the_youngest_is_preempted_and_resumes():

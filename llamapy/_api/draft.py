@@ -1,0 +1,61 @@
+"""From the option `draft` to a drafter, or to the reason why there can be none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._loading.fitting import open_context
+from .._loop.draft_model import ModelDrafter
+from .._loop.drafting import Drafter
+from .._loop.lookup import LookupDrafter
+from .._options import resolve
+from .._safe.context import ContextHandle
+from .._safe.context_params import CacheOptions, for_generation
+from .._safe.model import ModelHandle
+from .._safe.vocab import VocabHandle
+from .closing import Closing
+
+_PADDING = 256  # tokens. The models of one family pad one vocabulary to different sizes.
+
+
+class LoadedModel(Closing):
+    """What a context needs of a `Model` that drafts for it."""
+
+    _handle: ModelHandle
+    _vocab: VocabHandle
+
+
+def check_draft(draft: Any, model: ModelHandle, vocab: VocabHandle) -> None:
+    """Raises `ValueError`."""
+    if draft is None:
+        return
+    for each in (model, *([draft._handle] if isinstance(draft, LoadedModel) else [])):
+        each.check_open()
+        if each.is_recurrent or each.is_hybrid:
+            raise ValueError(
+                f"draft cannot be honoured: {each.architecture} has recurrent state, which cannot step back"
+            )
+    if not isinstance(draft, LoadedModel):
+        return
+    other = draft._vocab
+    if abs(other.n_tokens - vocab.n_tokens) > _PADDING:
+        raise ValueError(
+            f"the draft model has another vocabulary: {other.n_tokens:,} tokens, not {vocab.n_tokens:,}"
+        )
+    for token in range(min(other.n_tokens, vocab.n_tokens)):
+        if other.text(token) != vocab.text(token):
+            raise ValueError(
+                f"the draft model has another vocabulary: token {token} is {other.text(token)!r}, "
+                f"not {vocab.text(token)!r}"
+            )
+
+
+def open_drafter(draft: Any, model: ModelHandle, target: ContextHandle) -> Drafter | None:
+    """Raises `DeviceError` if a draft model's context does not fit."""
+    if not isinstance(draft, LoadedModel):
+        return LookupDrafter() if draft else None
+    sizes = {"n_ctx": target.n_ctx, "n_seq_max": target.n_seq_max, "n_ubatch": target.n_ubatch}
+    options = resolve(CacheOptions, sizes | {"n_batch": target.n_ubatch, "swa_full": True})
+    context = open_context(draft._handle, for_generation(draft._handle, options))
+    # A step reads all the weights. The cap lets a large draft model be tried too, as was asked.
+    return ModelDrafter(context, draft._vocab, target, min(draft._handle.size / model.size, 0.3))

@@ -1,0 +1,83 @@
+"""Chooses one request's tokens: its samplers, the guide of its reply, and any function of the user's."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import Error
+from .._safe.context import ContextHandle
+from .._safe.sampler import NO_TOKEN, SamplerHandle
+from .._safe.vocab import VocabHandle
+from .requests import GenerateRequest
+from .results import Logprob
+from .step import Sample
+
+
+class RequestSampler:
+    """Its methods raise `Error`, `GrammarError`, and whatever the request's `logits_processor` does."""
+
+    def __init__(self, request: GenerateRequest, vocab: VocabHandle) -> None:
+        self._ends = vocab.eog
+        self._has_logprobs = request.sampling.n_logprobs is not None
+        self._processor = request.logits_processor
+        self._guide = request.guidance.start() if request.guidance else None
+        self.chain = SamplerHandle(vocab, request.sampling)
+        self.chain.accept_prompt(request.tokens)
+        self.tokens = request.tokens.copy()  # and those chosen since
+        self._array = np.empty(0, np.int32)  # the same for the processor, as far as it has been called
+        self._n_in_array = 0
+        self.is_native = self._processor is None  # the shim can sample straight after a step
+        self.is_free = self.is_native and not self._guide  # and can go on without Python
+
+    def mask(self) -> bytes | None:
+        return self._guide.mask() if self._guide else None
+
+    def choose(self, logits: NDArray[np.float32]) -> int:
+        if not self._processor:
+            return self.chain.sample(logits, self.mask())
+        processed = np.asarray(self._processor(self._tokens_as_array(), logits.copy()))
+        if processed.shape != logits.shape or processed.dtype.kind not in "fiu":
+            raise ValueError(f"logits_processor must return {len(logits):,} numbers, not {processed!r:.80}")
+        return self.chain.sample(processed, self.mask(), logits)
+
+    def choose_in(self, context: ContextHandle, row: int) -> int:
+        if self._processor:
+            return self.choose(context.logits(row))
+        return self.chain.sample_row(context, row, self.mask())
+
+    def _tokens_as_array(self) -> NDArray[np.int32]:
+        count = len(self.tokens)
+        if count > len(self._array):
+            self._array = np.resize(self._array, 2 * count)
+        self._array[self._n_in_array : count] = self.tokens[self._n_in_array :]
+        self._n_in_array = count
+        view = self._array[:count]
+        view.flags.writeable = False
+        return view
+
+    def take(self, chosen: list[int], samples: list[Sample]) -> None:
+        """Go on from tokens that the chain has chosen, and add them to `samples`."""
+        if (
+            not (self._guide or self._has_logprobs)
+            and chosen[-1] != NO_TOKEN
+            and chosen[-1] not in self._ends
+        ):
+            self.tokens += chosen
+            samples += [Sample([token]) for token in chosen]
+            return
+        logprobs = self.chain.take_logprobs(len(chosen)) if self._has_logprobs else None
+        for index, token in enumerate(chosen):
+            if token == NO_TOKEN:
+                raise Error("no token can be chosen: the logits are not numbers, or every token is forbidden")
+            if token in self._ends:
+                samples.append(Sample([], ends_reply=True))
+                return
+            tokens, ends_reply = [token], False
+            if self._guide:
+                if forced := self._guide.advance(token):
+                    self.chain.accept(forced)
+                    tokens += forced
+                ends_reply = self._guide.complete
+            self.tokens += tokens
+            samples.append(Sample(tokens, Logprob(token, *logprobs[index]) if logprobs else None, ends_reply))

@@ -1,0 +1,69 @@
+"""Writes a GGUF file with a real model's shape and vocabulary size, and random weights, for timing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+import tiny_models
+from gguf import GGMLQuantizationType
+
+N_VOCAB = 128_256
+
+
+class Shape(NamedTuple):
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    quant: GGMLQuantizationType
+
+
+SHAPES = {
+    "toy": Shape(2, 64, 128, 1, 1, GGMLQuantizationType.Q8_0),  # on a CPU, its step is as short as a GPU's
+    "1b": Shape(16, 2048, 8192, 32, 8, GGMLQuantizationType.Q8_0),
+    "8b": Shape(32, 4096, 14336, 32, 8, GGMLQuantizationType.Q4_0),
+}
+
+
+def write(path: Path, name: str) -> Path:
+    shape, random = SHAPES[name], np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(2**17)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.feed_forward)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_layer_norm_rms_eps(tiny_models.EPSILON)
+
+    words: dict[bytes, None] = {}
+    while len(words) < N_VOCAB - 262:  # the tiny vocabulary's own tokens
+        word = b" " * int(random.integers(2)) + bytes(
+            random.integers(97, 123, random.integers(2, 8)).tolist()
+        )
+        words |= {} if word in (b"th", b"the") else {word: None}
+    special = dict.fromkeys(tiny_models.MARKERS, gguf.TokenType.CONTROL)
+    tiny_models.add_byte_pairs(writer, "gpt-2", list(words), special)
+
+    width, kv_width = shape.width, shape.width // shape.heads * shape.kv_heads
+    sizes = {"attn_q": (width, width), "attn_k": (kv_width, width), "attn_v": (kv_width, width)}
+    sizes |= {"attn_output": (width, width), "ffn_down": (width, shape.feed_forward)}
+    sizes |= dict.fromkeys(["ffn_gate", "ffn_up"], (shape.feed_forward, width))
+
+    def matrix(size: tuple[int, int], deviation: float) -> np.ndarray:
+        values = random.standard_normal(size, np.float32) * np.float32(deviation / size[1] ** 0.5)
+        return gguf.quantize(values, shape.quant)
+
+    block = {key: matrix(size, 1) for key, size in sizes.items()}  # every layer has the same
+    vocabulary = matrix((N_VOCAB, width), 3)
+    matrices = {"token_embd": vocabulary[::-1].copy(), "output": vocabulary}
+    matrices |= {f"blk.{n}.{key}": values for n in range(shape.layers) for key, values in block.items()}
+    for key, values in matrices.items():
+        writer.add_tensor(f"{key}.weight", values, raw_dtype=shape.quant)
+    norms = ["output", *(f"blk.{n}.{key}" for n in range(shape.layers) for key in ("attn", "ffn"))]
+    tiny_models.save(writer, {f"{key}_norm.weight": np.ones(width, np.float32) for key in norms})
+    return path

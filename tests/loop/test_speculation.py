@@ -1,0 +1,180 @@
+"""A draft changes how many steps a reply takes, and nothing else."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import EXACT, GREEDY, Steps, assert_alike, assert_close, finish, fresh_logits, tokens, user
+
+import llamapy
+from llamapy._loop import drafting
+from llamapy._loop.step import Limits
+from llamapy._safe import handle
+
+FEW = {
+    "logit_bias": dict.fromkeys(range(100, 103), 6.0),
+    "ignore_eos": True,
+}  # so that replies repeat themselves
+
+
+def guessable(draft):
+    """A draft model does not know of biases."""
+    return FEW if draft == "lookup" else {"ignore_eos": True}
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Drafts are free, so that all are tried, the poor ones too."""
+    monkeypatch.setattr(drafting, "step_cost", lambda *_: 10**6)
+    monkeypatch.setattr(drafting, "_LEAST_GAIN", 1)
+
+
+@pytest.fixture(params=["lookup", "the same model", "another model"])
+def draft(request, tiny_file):
+    if request.param == "lookup":
+        return "lookup"
+    return llamapy.Model(tiny_file(seed=5, layers=1) if request.param == "another model" else tiny_file())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"seed": 3, "top_k": 0, "repeat_penalty": 1.1, "logprobs": 2},
+        {"seed": 4, "stop": "cabc"},
+        {"seed": 5, "regex": "([a-c]{9}, forced)*", "ignore_eos": False, "logit_bias": {0: -99, 2: -99}},
+        {"seed": 6, "logits_processor": lambda tokens, logits: np.roll(logits, len(tokens) % 2)},
+    ],
+    ids=range(5),
+)
+def test_a_seed_gives_the_same_reply(model, draft, eager, options):
+    options = FEW | {"max_tokens": 150} | options
+    expected = model.context(**EXACT).generate(tokens(20), **options)
+    context = model.context(draft=draft, **EXACT)
+    reply = context.generate(tokens(20), **options)
+    assert (reply.text, reply.tokens, reply.finish_reason) == (
+        expected.text,
+        expected.tokens,
+        expected.finish_reason,
+    )
+    for ours, theirs in zip(reply.logprobs or [], expected.logprobs or [], strict=True):
+        assert ours.top == pytest.approx(theirs.top, abs=1e-3)
+    assert reply.usage.accepted_tokens <= reply.usage.draft_tokens > 0 == expected.usage.draft_tokens
+    whole = tokens(20) + reply.tokens
+    assert_close(context.sequence().feed(whole).logits, fresh_logits(model, whole, **EXACT), 1e-3)
+
+
+def test_the_distribution_is_the_same(model, draft, eager):
+    prompt, options = [100, 101, 102, 100] * 4, guessable(draft) | {"top_k": 2, "max_tokens": 6}
+
+    def endings(context, seeds):
+        requests = [llamapy.Request(prompt, seed=seed) for seed in seeds]
+        replies = list(context.generate_many(requests, **options))
+        return Counter(tuple(reply.tokens[-3:]) for reply in replies), sum(
+            r.usage.accepted_tokens for r in replies
+        )
+
+    drafted, n_accepted = endings(model.context(draft=draft, n_seq_max=1), range(600))
+    assert n_accepted > 400 or (draft != "lookup" and draft.n_layer == 1)
+    assert_alike(drafted, endings(model.context(), range(600, 1200))[0])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "limits", [{"n_ctx": 400, "n_ubatch": 16}, {"n_ctx": 512, "kv_unified": False}], ids=str
+)
+def test_in_a_batch_under_pressure(tiny_file, draft, eager, architecture, limits):
+    model, options = (
+        llamapy.Model(tiny_file(architecture)),
+        guessable(draft) | {"temperature": 0, "max_tokens": 90},
+    )
+    prompts = [tokens(10 + 3 * seed, seed) for seed in range(9)]
+    expected = [reply.tokens for reply in model.context(**EXACT).generate_many(prompts, **options)]
+    replies = list(
+        model.context(draft=draft, n_seq_max=4, **limits, **EXACT).generate_many(prompts, **options)
+    )
+    assert [reply.tokens for reply in replies] == expected
+    assert sum(reply.usage.draft_tokens for reply in replies) > 0
+
+
+def test_a_context_that_shifts(model, draft, eager):
+    options = FEW | {"temperature": 0, "max_tokens": 200}
+    replies = [
+        model.context(n_ctx=64, context_shift=True, draft=each, **EXACT).generate(tokens(9), **options)
+        for each in (None, draft)
+    ]
+    assert replies[0].tokens == replies[1].tokens
+
+
+def test_a_good_draft_saves_steps(model):
+    context = model.context(draft=model, **EXACT)
+    reply = context.generate(tokens(9), max_tokens=100, **GREEDY)
+    assert reply.usage.accepted_tokens == reply.usage.draft_tokens > 70
+
+
+def test_lookup_copies_on_a_real_model_and_leaves_prose_alone(smol_q8):
+    text = "The ferry left at nine, and the gulls followed it past the old red lighthouse to the open sea. "
+    context = smol_q8.context(draft="lookup")
+    copied = context.generate(f"{text}\nAgain: {text[:46]}", max_tokens=10, temperature=0)
+    assert text[46:].startswith(copied.text) and copied.usage.accepted_tokens >= 6
+    assert context.generate(user("Tell me about tea."), max_tokens=40, seed=1).usage.draft_tokens < 10
+
+
+def test_drafts_shorten_with_their_chance_and_with_the_load():
+    def lengths(chance, n_rows, on_gpu=False):
+        limits = Limits(4096, 4096, 8, 512, 512, 64, on_gpu)
+        return drafting.draft_lengths([[chance**n for n in range(1, 16)]] * n_rows, n_rows, 0, limits)
+
+    assert lengths(0.98, 1) == [15] and lengths(0.88, 1) == [7] and lengths(0.6, 1) == [0]
+    assert max(lengths(0.9, 8)) < 7 and lengths(0.6, 1, on_gpu=True) > [1]
+    assert sum(lengths(1, 8)) == 64
+
+
+def test_refusals(model, tiny_file):
+    for other in (tiny_file(tokenizer="spm"), tiny_file(filler=300)):
+        with pytest.raises(ValueError, match="another vocabulary"):
+            model.context(draft=llamapy.Model(other))
+    hybrid = llamapy.Model(tiny_file("lfm2"))
+    for target, draft in ((hybrid, "lookup"), (model, hybrid)):
+        with pytest.raises(ValueError, match="recurrent state"):
+            target.context(draft=draft)
+    with pytest.raises(ValueError, match="draft must be 'lookup' or"):
+        model.context(draft="small.gguf")
+    assert (
+        model.context(draft=llamapy.Model(tiny_file(filler=9))).generate("a", max_tokens=20, **GREEDY).tokens
+    )
+
+
+def test_the_draft_model_may_be_closed_first(model, path):
+    before = handle.live_allocations()
+    with llamapy.Model(path) as small:
+        context = model.context(draft=small)
+    assert context.generate("a", max_tokens=30, **GREEDY).usage.draft_tokens
+    context.close()
+    assert handle.live_allocations() == before
+    with pytest.raises(llamapy.ClosedError):
+        model.context(draft=small)
+
+
+def test_a_logits_processor_sees_the_tokens_and_fails_alone(context):
+    seen = []
+
+    def counting(so_far, logits):
+        seen.append(so_far.tolist())
+        logits[so_far[-1] + 1] = 1e4
+        return logits
+
+    steps = Steps(context).hold()
+    processors = [counting, lambda *_: 1 / 0, lambda *_: None, lambda *_: context.generate("a")]
+    good, *bad = (
+        context.stream([9, 20], max_tokens=3, logprobs=0, logits_processor=each) for each in processors
+    )
+    steps.release()
+    reply = finish(good)
+    assert (reply.tokens, seen) == ([21, 22, 23], [[9, 20], [9, 20, 21], [9, 20, 21, 22]])
+    assert [each.logprob for each in reply.logprobs] == pytest.approx(
+        context.score([9, 20, 21, 22, 23]).logprobs[1:], abs=0.02
+    )
+    for stream, error in zip(bad, (ZeroDivisionError, ValueError, llamapy.Error), strict=True):
+        with pytest.raises(error, match=r"division|must return 262 numbers|its own context"):
+            finish(stream)
