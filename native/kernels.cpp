@@ -6,8 +6,10 @@
 
 #if defined(__GNUC__)
 #define INLINE inline __attribute__((always_inline))
+#define PREFETCH(address) __builtin_prefetch(address)
 #else
 #define INLINE __forceinline
+#define PREFETCH(address)
 #endif
 // Unrolled first, a short loop would no longer be seen as one vector.
 #if defined(__GNUC__) && !defined(__clang__)
@@ -63,8 +65,14 @@ INLINE float power_of_two(float x) {
 }
 
 INLINE bool maxima(const float * logits, int32_t n_chunks, float * out) {
+    constexpr int32_t ahead = 4;  // chunks. The CPU's own prefetching stops at the end of each page.
     uint32_t unfit[lanes] = {};
     for (int32_t chunk = 0; chunk < n_chunks; ++chunk, logits += chunk_size) {
+        if (chunk + ahead < n_chunks) {
+            for (int32_t line = 0; line < chunk_size; line += 16) {
+                PREFETCH(logits + ahead * chunk_size + line);
+            }
+        }
         float best[lanes];
         EACH_LANE(i, lanes) {
             float top = -INFINITY;
