@@ -31,7 +31,7 @@ llamapy_environment() {
 # llama-cpp-python builds the pinned commit, tuned for this host. It is the benchmark's peer, and its
 # site-packages is an engine prefix. Building it takes several minutes.
 peer_environment() {
-    CMAKE_ARGS="-DGGML_RPC=ON -DLLAVA_BUILD=OFF" environment peer 0.3.38 \
+    CMAKE_ARGS="-DGGML_RPC=ON" environment peer "0.3.38 with mtmd" \
         --no-binary llama-cpp-python --no-cache-dir llama-cpp-python==0.3.38
     TUNED_PREFIX=$("$ENVS/peer/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 }
