@@ -10,11 +10,21 @@ find_path(engine_include llama.h PATHS "${ENGINE_PREFIX}" PATH_SUFFIXES include 
 if(NOT engine_include)
   message(FATAL_ERROR "${ENGINE_PREFIX} is not a llama.cpp install prefix: it has no include/llama.h.")
 endif()
-foreach(name llama ggml ggml-base)
+find_file(mtmd_header mtmd.h PATHS "${engine_include}" "${ENGINE_PREFIX}/include"
+          NO_DEFAULT_PATH NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
+set(names llama ggml ggml-base)
+if(mtmd_header)
+  list(APPEND names mtmd)
+endif()
+foreach(name IN LISTS names)
   find_library(${name}_library ${name} PATHS "${ENGINE_PREFIX}"
                PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}" "lib/${CMAKE_LIBRARY_ARCHITECTURE}/llama"
                NO_DEFAULT_PATH NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
   if(NOT ${name}_library OR ${name}_library MATCHES "\\.a$" AND NOT ${name}_library MATCHES "\\.dll\\.a$")
+    if(name STREQUAL "mtmd")
+      set(mtmd_header "")
+      continue()
+    endif()
     message(FATAL_ERROR "${ENGINE_PREFIX} has no shared ${name} library. Build it with BUILD_SHARED_LIBS=ON.")
   endif()
   list(APPEND engine_libraries "${${name}_library}")
@@ -22,6 +32,10 @@ foreach(name llama ggml ggml-base)
   list(APPEND engine_folders "${folder}")
 endforeach()
 list(REMOVE_DUPLICATES engine_folders)
+if(NOT mtmd_header)
+  message(WARNING "${ENGINE_PREFIX} has no libmtmd, so llamapy will take no images or audio.")
+  set(mirror_options --no-mtmd)
+endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
@@ -30,7 +44,7 @@ set(table "${CMAKE_BINARY_DIR}/mirror.inc")
 add_custom_command(
   OUTPUT "${mirror}" "${table}"
   COMMAND Python::Interpreter "${CMAKE_SOURCE_DIR}/scripts/generate_mirror.py"
-          "${engine_include}" "${ENGINE_PREFIX}/include" --python "${mirror}" --table "${table}"
+          "${engine_include}" "${ENGINE_PREFIX}/include" --python "${mirror}" --table "${table}" ${mirror_options}
   DEPENDS scripts/generate_mirror.py native/llamapy.h "${engine_include}/llama.h"
   VERBATIM)
 
@@ -41,6 +55,10 @@ target_compile_features(llamapy PRIVATE cxx_std_17)
 target_include_directories(llamapy PRIVATE "${CMAKE_BINARY_DIR}")
 target_include_directories(llamapy SYSTEM PRIVATE "${engine_include}" "${ENGINE_PREFIX}/include")
 target_compile_definitions(llamapy PRIVATE LLAMA_SHARED GGML_SHARED)
+if(mtmd_header)
+  target_sources(llamapy PRIVATE native/media.cpp)
+  target_compile_definitions(llamapy PRIVATE LLAMAPY_MTMD)
+endif()
 target_link_libraries(llamapy PRIVATE ${engine_libraries} Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(llamapy PROPERTIES PREFIX lib CXX_VISIBILITY_PRESET hidden)
 if(MSVC)

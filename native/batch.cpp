@@ -1,6 +1,7 @@
 // The steps of the generation loop: fill a batch, evaluate it, sample.
 #include "compat.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 
@@ -46,6 +47,17 @@ void sample(llamapy_batch & batch, const Segments & segments, llama_token * samp
     }
 }
 
+int32_t evaluate(llamapy_batch & batch) {
+    // Unwinding out of a parallel region would strand the other compute threads.
+    const Scoped<bool> computing(asserts_throw, false);
+    const bool encoder = llama_get_memory(batch.context) == nullptr;
+    const int32_t status = batch.entries.evaluate(encoder);
+    if (status == 0) {
+        llama_synchronize(batch.context);
+    }
+    return status;
+}
+
 int32_t step(llamapy_batch & batch, const Segments & segments, const llama_token * tokens, const float * embeddings,
              llama_token * sampled) {
     const size_t width = llama_model_n_embd_inp(llama_get_model(batch.context));
@@ -55,20 +67,13 @@ int32_t step(llamapy_batch & batch, const Segments & segments, const llama_token
         for (int32_t i = 0; i < segment.n_tokens; ++i, ++index) {
             const bool output = i >= segment.n_tokens - segment.n_outputs;
             const float * embedding = embeddings ? embeddings + index * width : nullptr;
-            batch.entries.add(segment.seq, segment.pos + i, output, tokens[index], embedding, width);
+            const llama_pos pos = segment.pos + i;
+            batch.entries.add(segment.seq, {pos, pos, pos, 0}, output, tokens[index], embedding, width);
         }
     }
-
-    {
-        // Unwinding out of a parallel region would strand the other compute threads.
-        const Scoped<bool> computing(asserts_throw, false);
-        const bool encoder = llama_get_memory(batch.context) == nullptr;
-        if (const int32_t status = batch.entries.evaluate(encoder)) {
-            return status;
-        }
-        llama_synchronize(batch.context);
+    if (const int32_t status = evaluate(batch)) {
+        return status;
     }
-
     sample(batch, segments, sampled);
     return 0;
 }
@@ -137,4 +142,28 @@ int32_t llamapy_batch_run(llamapy_batch * batch, const llamapy_segment * first, 
         tokens = std::exchange(sampled, sampled + n_segments);
         embeddings = nullptr;
     }
+}
+
+int32_t llamapy_batch_run_span(llamapy_batch * batch, llama_seq_id seq, const float * embeddings,
+                               const llama_pos * positions, int32_t n_rows, bool causal, bool output) {
+    struct Attention {
+        llama_context * context;
+        ~Attention() { llama_set_causal_attn(context, true); }
+    } restored{batch->context};
+    llama_set_causal_attn(batch->context, causal);
+
+    const size_t width = llama_model_n_embd_inp(llama_get_model(batch->context));
+    const int32_t n_batch = int32_t(llama_n_batch(batch->context));
+    for (int32_t first = 0; first < n_rows; first += n_batch) {
+        batch->entries.clear();
+        for (int32_t row = first; row < std::min(n_rows, first + n_batch); ++row) {
+            const llama_pos * at = positions + 4 * row;
+            batch->entries.add(seq, {at[0], at[1], at[2], at[3]}, output && row == n_rows - 1, LLAMA_TOKEN_NULL,
+                               embeddings + row * width, width);
+        }
+        if (const int32_t status = evaluate(*batch)) {
+            return status;
+        }
+    }
+    return 0;
 }

@@ -5,6 +5,7 @@
 #include "internal.h"
 #include "mirror.inc"
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -75,6 +76,23 @@ template <typename... Args> llama_sampler * dry(const llama_vocab * vocab, Args.
     }
 }
 
+// Only later engines can lay a projector out without loading it.
+template <typename Params>
+auto projector_bytes(const char * path, Params params, int)
+    -> decltype(mtmd_get_memory_usage(path, params).backend_mem_usage.size()) {
+    size_t total = 0;
+    for (const auto & [device, bytes] : mtmd_get_memory_usage(path, params).backend_mem_usage) {
+        total += bytes;
+    }
+    return total;
+}
+
+template <typename Params> size_t projector_bytes(const char *, Params, long) {
+    return 0;
+}
+
+using Position = std::array<llama_pos, 4>;  // models with M-RoPE read all four of an embedding's
+
 #ifdef HAS_llama_process
 
 class Batch {
@@ -84,11 +102,10 @@ public:
     void clear() { llama_batch_ext_clear(batch_.get()); }
 
     // `embedding`, if set, stands in for the token.
-    void add(llama_seq_id seq, llama_pos pos, bool output, llama_token token, const float * embedding, size_t width) {
+    void add(llama_seq_id seq, Position pos, bool output, llama_token token, const float * embedding, size_t width) {
         const int32_t index = embedding ? llama_batch_ext_add_embd(batch_.get(), seq, {embedding, 1, width})
                                         : llama_batch_ext_add_token(batch_.get(), seq, token);
-        const llama_pos sections[4] = {pos, pos, pos, 0};  // models with M-RoPE may read four
-        if (index < 0 || !llama_batch_ext_set_pos(batch_.get(), index, sections) ||
+        if (index < 0 || !llama_batch_ext_set_pos(batch_.get(), index, pos.data()) ||
             !llama_batch_ext_set_output_logits(batch_.get(), index, output)) {
             throw std::runtime_error("the batch refused a token, with status " + std::to_string(index));
         }
@@ -120,7 +137,7 @@ public:
         outputs_.clear();
     }
 
-    void add(llama_seq_id seq, llama_pos pos, bool output, llama_token token, const float * embedding, size_t width) {
+    void add(llama_seq_id seq, Position pos, bool output, llama_token token, const float * embedding, size_t width) {
         if (embedding) {
             embeddings_.insert(embeddings_.end(), embedding, embedding + width);
         } else {
@@ -137,11 +154,17 @@ public:
         for (llama_seq_id & seq : seqs_) {
             seq_lists.push_back(&seq);
         }
+        std::vector<llama_pos> by_section;
+        for (size_t section = 0; section < Position().size(); ++section) {
+            for (const Position & position : positions_) {
+                by_section.push_back(position[section]);
+            }
+        }
         const llama_batch batch = {
             static_cast<int32_t>(seqs_.size()),
             tokens_.empty() ? nullptr : tokens_.data(),
             embeddings_.empty() ? nullptr : embeddings_.data(),
-            positions_.data(),
+            by_section.data(),
             one_each.data(),
             seq_lists.data(),
             outputs_.data(),
@@ -153,7 +176,7 @@ private:
     llama_context * context_;
     std::vector<llama_token> tokens_;
     std::vector<float> embeddings_;
-    std::vector<llama_pos> positions_;
+    std::vector<Position> positions_;
     std::vector<llama_seq_id> seqs_;
     std::vector<int8_t> outputs_;
 };

@@ -3,6 +3,9 @@
 #pragma once
 
 #include "llama.h"
+#ifdef LLAMAPY_MTMD
+#include "mtmd.h"
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -137,6 +140,31 @@ void llamapy_batch_end_burst(struct llamapy_batch * batch);
 int32_t llamapy_batch_run(struct llamapy_batch * batch, const struct llamapy_segment * segments, int32_t n_segments,
                           const llama_token * tokens, const float * embeddings, llama_token * sampled,
                           struct llamapy_burst * burst);
+
+// Evaluates the embeddings of an image or a sound. `positions` has four for each row: time, y, x and z.
+// With `output`, the last row gets logits. Returns llama_decode's status.
+int32_t llamapy_batch_run_span(struct llamapy_batch * batch, llama_seq_id seq, const float * embeddings,
+                               const llama_pos * positions, int32_t n_rows, bool causal, bool output);
+
+// ---- Projectors
+
+#ifdef LLAMAPY_MTMD
+
+// Lets llamapy_encode be cancelled.
+void llamapy_watch_encodes(struct mtmd_context_params * params);
+
+// The bytes of a projector's weights and working buffers, or 0 if this engine cannot tell without loading it.
+size_t llamapy_measure_projector(const char * path, struct mtmd_context_params params);
+
+// Writes four positions for each token of a chunk that starts at `start`.
+void llamapy_chunk_positions(const mtmd_context * projector, const mtmd_input_chunk * chunk, llama_pos start,
+                             llama_pos * out);
+
+// mtmd_encode_chunk, with a copy of its output. If another thread sets `cancel`, it soon ends, with nonsense.
+int32_t llamapy_encode(mtmd_context * projector, const mtmd_input_chunk * chunk, float * out, size_t n_floats,
+                       const bool * cancel);
+
+#endif
 
 // ---- Workers
 

@@ -75,6 +75,9 @@ void on_log(ggml_log_level level, const char * text, void *) {
 
 void collect_log() {
     llama_log_set(on_log, nullptr);
+#ifdef LLAMAPY_MTMD
+    mtmd_log_set(on_log, nullptr);
+#endif
 }
 
 bool log_pending() {

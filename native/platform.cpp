@@ -51,7 +51,7 @@ std::string engine_path() {
 }
 
 void * find_symbol(const char * name) {
-    for (const wchar_t * library : {L"llama.dll", L"ggml.dll", L"ggml-base.dll"}) {
+    for (const wchar_t * library : {L"llama.dll", L"ggml.dll", L"ggml-base.dll", L"mtmd.dll"}) {
         if (const FARPROC address = GetProcAddress(GetModuleHandleW(library), name)) {
             return reinterpret_cast<void *>(address);
         }
@@ -86,7 +86,14 @@ std::string engine_path() {
 void * find_symbol(const char * name) {
     // A search from libllama covers the ggml libraries that it depends on.
     static void * const engine = dlopen(engine_path().c_str(), RTLD_NOW | RTLD_NOLOAD);
-    return engine ? dlsym(engine, name) : nullptr;
+    void * address = engine ? dlsym(engine, name) : nullptr;
+#ifdef LLAMAPY_MTMD
+    static void * const mtmd = dlopen(library_of(reinterpret_cast<void *>(&mtmd_free)).c_str(), RTLD_NOW | RTLD_NOLOAD);
+    if (!address && mtmd) {
+        address = dlsym(mtmd, name);
+    }
+#endif
+    return address;
 }
 
 bool run_thread(size_t stack_size, Job * job) {
@@ -127,10 +134,10 @@ LLAMAPY_EXPORT const char * llamapy_engine_path() {
     return path.c_str();
 }
 
-// The ggml libraries that came with it, one on each line. It runs none of their code.
+// The other libraries that came with it, one on each line. It runs none of their code.
 LLAMAPY_EXPORT const char * llamapy_ggml_paths() {
     static const std::string paths = [] {
-        std::vector<std::string> names = {"ggml_init", "ggml_backend_reg_count"};
+        std::vector<std::string> names = {"ggml_init", "ggml_backend_reg_count", "mtmd_free"};
         for (const char * backend : {"cpu", "blas", "cuda", "metal", "vk", "sycl", "opencl", "rpc"}) {
             names.push_back(std::string("ggml_backend_") + backend + "_reg");
         }

@@ -17,9 +17,9 @@ from pycparser import CParser, c_ast
 
 SHIM_HEADER = Path(__file__).resolve().parent.parent / "native" / "llamapy.h"
 
-# All of llama.h and of the shim's header is mirrored, and from ggml and gguf what these names need.
+# All of llama.h, mtmd.h and the shim's header is mirrored, and from ggml and gguf what these names need.
 WANTED = re.compile(
-    r"llama_|llamapy_|gguf_(?!init_from_(buffer|callback))"
+    r"llama_|llamapy_|mtmd_|gguf_(?!init_from_(buffer|callback))"
     r"|ggml_backend_(dev_|reg_|buft_(name|get_device|is_host)$|load|register$|tensor_[gs]et$|feature$)"
     r"|ggml_(version|commit|type_name|type_size|blck_size|row_size|nbytes|nelements|n_dims|is_quantized"
     r"|get_(first_tensor|next_tensor|tensor|name)|free|threadpool_params_default)$"
@@ -278,13 +278,15 @@ def constants(preprocessor: Preprocessor) -> str:
     return "".join(lines)
 
 
-def generate(include: list[Path]) -> tuple[str, str]:
-    """Return the Python mirror and the shim's table."""
+def generate(include: list[Path], mtmd: bool = True) -> tuple[str, str]:
+    """Return the Python mirror and the shim's table. With `mtmd`, they cover mtmd.h if it is there."""
     preprocessor = Preprocessor()
     preprocessor.line_directive = None
     preprocessor.assume_encoding = "utf-8"
     for folder in include:
         preprocessor.add_path(str(folder))
+    if mtmd and any((folder / "mtmd.h").is_file() for folder in include):
+        preprocessor.define("LLAMAPY_MTMD 1")
     preprocessor.parse(SHIM_HEADER.read_text("utf-8"))
     source = io.StringIO()
     preprocessor.write(source)
@@ -303,11 +305,12 @@ def generate(include: list[Path]) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("include", type=Path, nargs="+", help="the folders that hold llama.h and ggml.h")
+    parser.add_argument("include", type=Path, nargs="+", help="the folders that hold the headers")
     parser.add_argument("--python", type=Path, required=True, help="where to write the mirror")
     parser.add_argument("--table", type=Path, help="where to write the shim's table")
+    parser.add_argument("--no-mtmd", action="store_true", help="the engine lacks that library")
     arguments = parser.parse_args()
-    python, table = generate(arguments.include)
+    python, table = generate(arguments.include, not arguments.no_mtmd)
     arguments.python.write_text(python, "utf-8", newline="\n")
     if arguments.table:
         arguments.table.write_text(table, "utf-8")

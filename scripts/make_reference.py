@@ -1,4 +1,4 @@
-"""Computes tests/data/reference.json with transformers, in float32. Needs torch as well as the test extra."""
+"""Computes tests/data/reference.json with transformers, in float32. Needs torch and torchvision too."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+import drawings
 import torch
 import transformers
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 TEXTS = [
@@ -64,6 +66,21 @@ def _continue(model: Any, tokenizer: Any, tokens: list[int]) -> dict[str, Any]:
     }
 
 
+def _answers() -> dict[str, Any]:
+    auto: Any = transformers
+    processor = auto.AutoProcessor.from_pretrained(VISION_MODEL)
+    model = auto.AutoModelForImageTextToText.from_pretrained(VISION_MODEL, dtype=torch.float32)
+    found = {}
+    for name, (draw, question, _) in drawings.QUESTIONS.items():
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+        prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
+        inputs = processor(text=prompt, images=[draw()], return_tensors="pt")
+        n_prompt = inputs["input_ids"].shape[1]
+        reply = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, n_prompt:]
+        found[name] = {"prompt_tokens": n_prompt, "text": processor.decode(reply, skip_special_tokens=True)}
+    return found
+
+
 def compute() -> dict[str, Any]:
     auto: Any = transformers
     tokenizer = auto.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
@@ -95,7 +112,7 @@ def compute() -> dict[str, Any]:
     model = auto.AutoModelForSequenceClassification.from_pretrained(RERANK_MODEL, dtype=torch.float32)
     pairs = tokenizer([QUERY] * len(DOCUMENTS), DOCUMENTS, padding=True, return_tensors="pt")
     scores = [round(score, 4) for score in model(**pairs).logits[:, 0].tolist()]
-    return found | {"rerank": {"query": QUERY, "documents": DOCUMENTS, "scores": scores}}
+    return found | {"rerank": {"query": QUERY, "documents": DOCUMENTS, "scores": scores}, "images": _answers()}
 
 
 if __name__ == "__main__":

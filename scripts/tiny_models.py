@@ -118,6 +118,8 @@ def _shapes(
         }
     else:
         block |= {"attn_norm.weight": vector, "ffn_norm.weight": vector, "ffn_gate.weight": wide}
+    if architecture == "qwen2vl":
+        block |= {f"attn_{name}.bias": vector for name in "qkv"}
     if architecture == "gemma-embedding":
         block |= {f"attn_{name}_norm.weight": (width // _heads(width),) for name in "qk"}
     if architecture in ("gemma2", "gemma-embedding", "glm4"):
@@ -140,7 +142,7 @@ def _shapes(
     return outer | {f"blk.{n}.{name}": shape for n, each in enumerate(blocks) for name, shape in each.items()}
 
 
-def _random(shapes: dict[str, tuple[int, ...]], seed: int) -> Tensors:
+def random_tensors(shapes: dict[str, tuple[int, ...]], seed: int) -> Tensors:
     random, tensors = np.random.default_rng(seed), {}
     for name, shape in shapes.items():
         values: NDArray[Any] = random.standard_normal(shape, np.float32)
@@ -207,7 +209,7 @@ def write(
     metadata: Sequence[tuple[str, Any]] = (),
 ) -> Path:
     """`architecture` is llama, gemma2 (a window of 8), mamba (recurrent), lfm2 (hybrid), gpt2, glm4 (with a
-    layer for multi-token prediction), gemma-embedding or bert.
+    layer for multi-token prediction), qwen2vl (M-RoPE), gemma-embedding or bert.
 
     `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens, and
     `added` are user-defined ones. A model with a `script` recites those distinct pieces and markers, and
@@ -223,6 +225,8 @@ def write(
     writer.add_layer_norm_rms_eps(EPSILON)
     if architecture == "gpt2":
         writer.add_layer_norm_eps(EPSILON)
+    elif architecture == "qwen2vl":
+        writer.add_rope_dimension_sections([4, 6, 6, 0])
     elif architecture == "glm4":
         writer.add_nextn_predict_layers(1)
     elif architecture in ("gemma2", "gemma-embedding"):
@@ -262,7 +266,7 @@ def write(
             key, value, gguf.GGUFValueType.UINT32 if is_size else gguf.GGUFValueType.get_type(value)
         )
 
-    tensors = _random(_shapes(architecture, len(tokens), width, layers, n_ctx), seed)
+    tensors = random_tensors(_shapes(architecture, len(tokens), width, layers, n_ctx), seed)
     if script:
         _recite(tensors, [*(tokens.index(_spell(p) if isinstance(p, bytes) else p) for p in script), 2])
     if replies:
@@ -282,5 +286,5 @@ def write_adapter(
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
     halves: dict[str, tuple[int, ...]] = {"lora_a": (4, width), "lora_b": (width, 4)}
     shapes = {f"blk.{n}.attn_v.weight.{half}": shape for n in range(layers) for half, shape in halves.items()}
-    save(writer, _random(shapes, seed))
+    save(writer, random_tensors(shapes, seed))
     return path

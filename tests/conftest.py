@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import tiny_models
+import tiny_projectors
 from helpers import EMBEDDING_MODEL, LANGUAGE_MODEL, RERANK_MODEL, Worker
 from hypothesis import HealthCheck, settings
 
@@ -29,6 +30,28 @@ def tiny_file(tmp_path_factory):
         return tiny_models.write(folder / f"tiny{next(numbers)}.gguf", *arguments, **options)
 
     return write
+
+
+@pytest.fixture(scope="session")
+def seeing_files(tmp_path_factory):
+    """Writes a tiny model and its projector, once for each set of arguments."""
+
+    @functools.cache
+    def write(*arguments, **options):
+        return tiny_projectors.write_pair(tmp_path_factory.mktemp("seeing"), *arguments, **options)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def seeing(seeing_files):
+    """Loads such a pair afresh."""
+
+    def load(kind="idefics3", architecture=None, load=None, **options):
+        path, projector = seeing_files(kind, architecture, **options)
+        return llamapy.Model(path, mmproj=projector, **load or {})
+
+    return load
 
 
 @pytest.fixture(scope="session")

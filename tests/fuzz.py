@@ -57,13 +57,14 @@ def parse(syntax, data, step):
 def saved(data):
     """A file is refused, or its parts add up. The checksum is made right, to reach what lies behind it."""
     counts = struct.pack("<IIQ", *data[:3].ljust(3, b"\0"))
-    start = state_file.MAGIC + struct.pack("<I", state_file.VERSION)
+    start = state_file.MAGIC + struct.pack("<I", state_file.TEXT_VERSION + len(data) % 2)
     for body in (data, start + data, start + bytes(64) + counts + data[3:]):
         try:
             found = state_file.parse(body + hashlib.sha256(body).digest())
         except llamapy.StateError:
             continue
-        assert 92 + 4 * (len(found.tokens) + len(found.logits)) + len(found.state) == len(body)
+        media = sum(20 + len(medium.data) for _, medium in found.media)
+        assert 92 + 4 * (len(found.tokens) + len(found.logits)) + len(found.state) + media == len(body)
 
 
 def tools(data):

@@ -1,4 +1,5 @@
 import gc
+import io
 import os
 import shlex
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEMPLATES = {
     file.stem: file.read_text("utf-8")
@@ -30,6 +32,30 @@ ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2"]  # dense, sliding-window, r
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def noise(seed=0, height=60, width=90):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def parts(*items):
+    """Text for strings, and images for anything else that is not a part already."""
+    return [
+        item if isinstance(item, dict) else {"type": "text", "text": item} if isinstance(item, str) else {"type": "image", "image": item}
+        for item in items
+    ]
+
+
+def shown(*items):
+    return user(parts(*items))
+
+
+def sound(seconds=1.0, pitch=440, rate=16000, channels=1, form="WAV"):
+    import soundfile
+
+    wave, file = np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate) / 2, io.BytesIO()
+    soundfile.write(file, np.repeat(wave[:, None], channels, 1), rate, format=form)
+    return file.getvalue()
 
 
 def tokens(count, seed=0):

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from helpers import ROOT, assert_close, fresh_logits, user, wait_until
+from helpers import ROOT, assert_close, fresh_logits, noise, shown, user, wait_until
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -29,7 +29,8 @@ from llamapy._safe.handle import live_allocations
 
 HANG = 120  # seconds for one step
 DOCUMENTED = (llamapy.Error, ValueError, TypeError, OSError)
-ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2", "bert"]
+ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2", "qwen2vl", "bert"]
+PROJECTORS = {"llama": "idefics3", "gemma2": "gemma3", "lfm2": "idefics3", "qwen2vl": "qwen2vl_merger"}
 
 NUMBERS = [0, 1, -1, 2, 3, 255, 2**31, 2**32 + 5, -(2**63), 10**400, 1e-300, 0.5, 1e300, math.nan, -math.inf]
 OTHERS = [
@@ -68,7 +69,9 @@ def options(kind, required=None, **usual):
 
 picks = st.integers(0, 3)
 texts = st.sampled_from(["a", "the cat", "the cat sat " * 3, "🦙<|im_end|>", "b" * 70])
-prompts = mostly(texts | texts.map(user) | st.lists(st.integers(0, 261), min_size=1, max_size=40))
+images = mostly(st.sampled_from([noise(0, 20, 60), noise(1, 30, 30)]))
+with_media = st.lists(images | texts, min_size=1, max_size=2).map(lambda items: shown(*items))
+prompts = mostly(with_media | texts | texts.map(user) | st.lists(st.integers(0, 261), min_size=1, max_size=40))
 loading = options(llamapy.ModelOptions, mmap=[False], n_gpu_layers=[0])
 opening = options(
     llamapy.ContextOptions,
@@ -127,6 +130,10 @@ class Machine(RuleBasedStateMachine):
         self.pending.append(self.pool.submit(attempt, held[-1 - pick % len(held)]))
         self.settle(max(0, self.threads - 1))
 
+    def open(self, architecture, **given):
+        projector = self.folder / PROJECTORS[architecture] if architecture in PROJECTORS else None
+        return llamapy.Model(self.folder / architecture, **{"mmproj": projector} | given)
+
     def settle(self, leave):
         while len(self.pending) > leave:
             self.counts[self.pending.popleft().result()] += 1
@@ -140,15 +147,17 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(architecture=st.sampled_from(ARCHITECTURES[:-1]))
     def start(self, architecture):
-        self.held["model"].append(model := llamapy.Model(self.folder / architecture))
+        self.held["model"].append(model := self.open(architecture))
         self.held["context"].append(context := model.context(n_ctx=128))
         self.held["sequence"].append(context.sequence().feed("the"))
         self.held["embedder"].append(model.embedder(n_ctx=32))
 
     @rule(architecture=st.sampled_from(ARCHITECTURES), given=loading, odd=mostly(st.none()))
     def load_model(self, architecture, given, odd):
-        path = self.folder / architecture if odd is None else odd
-        self.act("Model", None, 0, lambda _: llamapy.Model(path, **given), "model")
+        def load(_):
+            return self.open(architecture, **given) if odd is None else llamapy.Model(odd, **given)
+
+        self.act("Model", None, 0, load, "model")
 
     @rule(architecture=st.sampled_from(ARCHITECTURES), given=options(llamapy.ContextOptions, n_ctx=[64]))
     def estimate(self, architecture, given):
@@ -278,11 +287,11 @@ class Machine(RuleBasedStateMachine):
             if not self.threads and not context._loop.adapters:
                 for architecture in ARCHITECTURES[:-1]:
                     if architecture not in self.judges:
-                        judge = llamapy.Model(self.folder / architecture)
+                        judge = self.open(architecture)
                         self.judges[architecture] = judge, judge.context(n_ctx=16)._state_key
                     judge, usual = self.judges[architecture]
                     if vars(context._state_key) == vars(usual):
-                        assert_close(logits, fresh_logits(judge, sequence.tokens), 0.05)
+                        assert_close(logits, fresh_logits(judge, sequence._copy()), 0.05)
 
         self.act("logits", "sequence", pick, compare)
 
@@ -312,6 +321,7 @@ class Machine(RuleBasedStateMachine):
 def main(steps, threads=0):
     sys.path.append(str(ROOT / "scripts"))
     import tiny_models
+    import tiny_projectors
 
     faulthandler.enable()
     gc.freeze()
@@ -330,7 +340,11 @@ def main(steps, threads=0):
     with tempfile.TemporaryDirectory() as name:
         Machine.folder, Machine.threads = Path(name), threads
         for architecture in ARCHITECTURES:
-            tiny_models.write(Machine.folder / architecture, architecture)
+            kind = PROJECTORS.get(architecture)
+            markers = tiny_projectors.KINDS[kind][1] if kind else ()
+            tiny_models.write(Machine.folder / architecture, architecture, markers=markers)
+            if kind:
+                tiny_projectors.write(Machine.folder / kind, kind)
             tiny_models.write_adapter(Machine.folder / f"{architecture}.lora", 1, architecture=architecture)
         for number in itertools.takewhile(lambda _: Machine.counts.total() < steps, itertools.count()):
             run_state_machine_as_test(seed(number)(lambda: Machine()), settings=quick)

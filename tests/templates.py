@@ -102,7 +102,7 @@ def rendered(model, *arguments, **options):
 def written(model, reply, tools, **variables):
     """What the model's template writes for a reply, as far as a model would write it after the prompt."""
     dialect = model._encoder.dialect(True)
-    messages = dialect.learned.style.apply(llamapy._prompt.messages.conversation([*user("Go."), reply]))
+    messages = dialect.learned.style.apply(llamapy._prompt.messages.conversation([*user("Go."), reply], []))
     data = {"tools": tools, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"} | variables
 
     def render(messages, opens):

@@ -10,6 +10,7 @@ from helpers import ROOT
 import llamapy
 
 BASE = {"_errors", "_options", "_files", "_atomic", "_plain", "_tokens", "_state_file", "_host", "_checkout"}
+BASE.add("_spans")
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
     "_library": {"_errors"},
@@ -45,9 +46,9 @@ def test_imports_follow_the_layers(file):
     assert set(imported_layers(file)) <= {layer, *MAY_IMPORT[layer]}
 
 
-@pytest.mark.parametrize("name", ["scheduler", "ledger", "prefix_tree", "step"])
+@pytest.mark.parametrize("name", ["scheduler", "ledger", "prefix_tree", "progress", "step"])
 def test_scheduling_needs_no_engine(name):
-    assert set(imported_layers(Path(f"llamapy/_loop/{name}.py"))) <= {"_loop", "_tokens"}
+    assert set(imported_layers(Path(f"llamapy/_loop/{name}.py"))) <= {"_loop", "_tokens", "_spans"}
 
 
 def test_the_check_sees_relative_imports():

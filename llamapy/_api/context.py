@@ -17,7 +17,7 @@ from .._options import INT32_MAX, Option, options_of, resolve, takes
 from .._prompt.chat import Chat
 from .._prompt.encoder import Encoder
 from .._prompt.prepare import Prompt, Room, Tokens, prepare, read, read_choice
-from .._safe.context import Memory
+from .._safe.context import Memory, with_more
 from .._safe.context_params import CacheOptions, HostMemoryOptions, for_generation
 from .._safe.hooks import Hook, Hooks
 from .._safe.model import ModelHandle
@@ -78,7 +78,7 @@ class Context(Closing):
         except BaseException:
             handle.close()
             raise
-        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks, options, drafter)
+        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks, options, drafter, encoder.embeddings)
         self._encoder = encoder
         self._sampling = stated_defaults(model.metadata)
         self._weights = model.identity
@@ -128,8 +128,11 @@ class Context(Closing):
 
     @property
     def memory(self) -> dict[str, Memory]:
-        """What the engine has allocated on each device. The weights are shared with other contexts."""
-        return self._loop.context.memory.copy()
+        """What the engine has allocated on each device. Other contexts share the weights and the projector."""
+        memory, projection = self._loop.context.memory.copy(), self._encoder.projection
+        if projection:
+            return with_more(memory, projection.projector.device, projection.projector.memory)
+        return memory
 
     @property
     def adapters(self) -> dict[Adapter, float]:

@@ -1,21 +1,22 @@
 """A model: one copy of the weights, and the parent of contexts, embedders and adapters."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typing_extensions import Self, Unpack
 
 from .._files import StrPath, user_path
 from .._loading import fitting
-from .._loading.placement import Placement, PlacementOptions
+from .._loading.placement import Placement
 from .._loading.progress import ProgressOption, reporting
 from .._options import Option, options_of, resolve, takes
 from .._prompt.chat import Chat
 from .._prompt.encoder import Encoder
+from .._prompt.media.projection import Projection
 from .._prompt.messages import Message
 from .._prompt.reply_format import ReplyFormat, describe
 from .._prompt.template import template_source
@@ -25,8 +26,10 @@ from .._safe.background import Task
 from .._safe.context import Memory
 from .._safe.context_params import CacheOptions
 from .._safe.gguf_file import GgufFile
-from .._safe.model import LoadOptions, ModelHandle
+from .._safe.model import ModelHandle
+from .._safe.projector import ProjectorError, ProjectorHandle, has_mtmd
 from .._safe.vocab import VocabHandle
+from .._spans import Modality, for_users
 from .adapter import Adapter
 from .context import Context, ContextOptions
 from .draft import LoadedModel
@@ -37,7 +40,7 @@ _QUICK = 1  # seconds. A load shorter than this shows no bar.
 
 
 @options_of("Model")
-class ModelOptions(PlacementOptions, LoadOptions, total=False):
+class ModelOptions(fitting.WeightOptions, total=False):
     """The keyword arguments of `Model`."""
 
     chat_template: Annotated[
@@ -46,7 +49,7 @@ class ModelOptions(PlacementOptions, LoadOptions, total=False):
     ]
 
 
-class _EstimateOptions(PlacementOptions, LoadOptions, CacheOptions, total=False):
+class _EstimateOptions(fitting.WeightOptions, CacheOptions, total=False):
     pass
 
 
@@ -61,21 +64,17 @@ class Model(LoadedModel):
     def __init__(self, path: StrPath, *, progress: ProgressOption = None, **options: Unpack[ModelOptions]):
         checked, file = resolve(ModelOptions, options), GgufFile(user_path(path))
         template = template_source(checked["chat_template"])
-
-        def load(task: Task) -> ModelHandle:
-            layout = fitting.choose_layout(file, checked, checked)
-            fitting.check_weights_fit(file, layout, checked)
-            return ModelHandle(file, layout, checked, task)
-
+        projector = fitting.projector_file(checked)
         with reporting(progress, "Loading", _QUICK) as report:
-            self._handle = handle = background.run(load, report)
-        self._vocab = VocabHandle(handle)
-        self._encoder = Encoder(self._vocab, handle.metadata, template)
+            handle, self._vocab, projection = background.run(lambda task: _load(file, projector, checked, task), report)
+        self._handle = handle
+        self._encoder = Encoder(self._vocab, handle.metadata, template, projection)
 
         self.path: Path = file.paths[0]
         self.metadata: Mapping[str, str] = MappingProxyType(handle.metadata)
         self.vocab = Vocab(handle, self._encoder.vocab)
-        self.placement = Placement(handle.layer_devices, handle.device_bytes)
+        self.placement = _placement(handle, projection)
+        self.modalities: tuple[Literal["text"] | Modality, ...] = ("text", *(projection.projector.modalities if projection else ()))
         self.chat_template = self._encoder.source
         self.architecture, self.description = handle.architecture, handle.description
         self.n_params, self.size, self.n_vocab = handle.n_params, handle.size, len(self.vocab)
@@ -101,13 +100,23 @@ class Model(LoadedModel):
         """Load from a Hugging Face repository or a folder.
 
         A repository is "user/repo", "user/repo:QUANT" or its URL. Among GGUF files, `quant` picks by name, by
-        default Q4_K_M. Llama and BERT safetensors are converted to `quant`, by default "f16", once, and
-        cached. Raises as `Model` does.
+        default Q4_K_M. Llama, SmolVLM and BERT safetensors are converted to `quant`, by default "f16", once,
+        and cached. A projector is loaded too, unless `mmproj` is given. Raises as `Model` does.
         """
         from .._loading import hub  # slow to import
 
-        resolve(ModelOptions, options)  # before a long download
-        return hub.load(repo_or_folder, quant, revision, progress, partial(cls, progress=progress, **options))
+        checked = resolve(ModelOptions, options)  # before a long download
+
+        def open_files(path: Path, projector: Path | None) -> Self:
+            if projector:
+                try:
+                    return cls(path, progress=progress, **options | {"mmproj": projector})
+                except ProjectorError as error:
+                    warnings.warn(f"the model will take only text: {error}", stacklevel=4)
+            return cls(path, progress=progress, **options)
+
+        finds_projector = checked["mmproj"] is None and not checked["vocab_only"] and has_mtmd()
+        return hub.load(repo_or_folder, quant, revision, progress, finds_projector, open_files)
 
     def __repr__(self) -> str:
         return f"<llamapy.Model {self.path.name}{', closed' if self.closed else ''}>"
@@ -140,9 +149,9 @@ class Model(LoadedModel):
         template_vars: Mapping[str, Any] | None = None,
         prefill: bool = False,
     ) -> list[int]:
-        """The prompt that these messages become, ready for a reply. Raises `TemplateError`."""
+        """The prompt that these messages become, ready for a reply, with -1 for media. Raises `TemplateError`."""
         self._handle.check_open()
-        return Chat(self._encoder, messages).offer(tools, template_vars, bool(prefill)).tokens()
+        return for_users(Chat(self._encoder, messages).offer(tools, template_vars, bool(prefill)).tokens())
 
     @takes(ContextOptions)
     def context(self, **options: Unpack[ContextOptions]) -> Context:
@@ -163,6 +172,31 @@ class Model(LoadedModel):
         self._handle.close()
 
 
+def _load(
+    file: GgufFile, projector: GgufFile | None, options: ModelOptions, task: Task
+) -> tuple[ModelHandle, VocabHandle, Projection | None]:
+    layout = fitting.choose_layout(file, projector, options)
+    fitting.check_weights_fit(file, layout, options)
+    handle = ModelHandle(file, layout, options, task)
+    try:
+        vocab = VocabHandle(handle)
+        projection = Projection(ProjectorHandle(handle, projector, options)) if projector else None
+        if projection:
+            projection.check(vocab, options["image_max_tokens"])
+    except BaseException:
+        handle.close()
+        raise
+    return handle, vocab, projection
+
+
+def _placement(handle: ModelHandle, projection: Projection | None) -> Placement:
+    if not projection:
+        return Placement(handle.layer_devices, handle.device_bytes)
+    device, size = projection.projector.device, projection.projector.memory.weights
+    sizes = handle.device_bytes | {device: handle.device_bytes.get(device, 0) + size}
+    return Placement(handle.layer_devices, sizes, device)
+
+
 @takes(_EstimateOptions)
 def estimate(path: StrPath, **options: Unpack[_EstimateOptions]) -> dict[str, Memory]:
     """The bytes that a model and one context would take on each device, without loading the weights.
@@ -170,8 +204,4 @@ def estimate(path: StrPath, **options: Unpack[_EstimateOptions]) -> dict[str, Me
     Takes the options of both. Raises as `Model` does.
     """
     checked, file = resolve(_EstimateOptions, options), GgufFile(user_path(path))
-
-    def work(_task: Task) -> dict[str, Memory]:
-        return fitting.measure(file, fitting.choose_layout(file, checked, checked, checked), checked, checked)
-
-    return background.run(work)
+    return background.run(lambda _task: fitting.estimate(file, checked, checked))

@@ -31,15 +31,19 @@ def convert(
     revision: str | None = None,
     progress: ProgressOption = None,
 ) -> Path:
-    """Convert Llama or BERT safetensors, in a folder or on the hub, to the GGUF file `target`.
+    """Convert Llama, SmolVLM or BERT safetensors, in a folder or on the hub, to the GGUF file `target`.
 
-    Raises `LoadError`, which names whatever cannot be converted exactly, and `OSError`.
+    A projector is written beside it, with "mmproj-" before its name. Raises `LoadError`, which names whatever
+    cannot be converted exactly, and `OSError`.
     """
     from .._loading import convert as converter  # these two are slow to import
     from .._loading import hub
 
     path, quant = user_path(target), quantizer.check_quant(quant)
     folder, name = hub.checkpoint(source, revision, progress)
+    if converter.has_projector(folder):
+        with reporting(progress, "Converting the projector") as report:
+            converter.convert_projector(folder, path.with_name(f"mmproj-{path.name}"), name, report)
     with reporting(progress, "Converting") as report:
         converter.convert(folder, path, quant, name, report)
     return path

@@ -18,6 +18,8 @@ from . import many
 def score(loop: GenerationLoop, tokens: list[int]) -> Score:
     if len(tokens) < 2:
         raise ValueError(f"scoring needs at least 2 tokens, and the text has {len(tokens)}")
+    if min(tokens) < 0:
+        raise ValueError("an image or a sound has no probability; score_choices scores what follows one")
     check_fits(len(tokens), loop.context.max_length, "text")
     output = ScoreOutput(ScoreRequest(tokens=tokens[:-1], targets=tokens[1:]))
     loop.complete(output)

@@ -19,8 +19,9 @@ from .._loop.requests import EvaluateRequest, Logits, Pin
 from .._loop.results import Chunk, Completion
 from .._options import integer, resolve, takes
 from .._prompt.chat import Chat
-from .._prompt.prepare import Prompt, check_fits, read
+from .._prompt.prepare import Checked, Prompt, check_fits, read
 from .._safe import process
+from .._spans import for_users, media_in
 from .closing import Closing
 from .requests import GenerateOptions, OtherOptions
 from .streams import Stream
@@ -81,9 +82,12 @@ class Sequence(Closing):
 
     @property
     def tokens(self) -> list[int]:
-        """A copy of the tokens so far."""
+        """A copy of the tokens so far. Those of an image or a sound are -1."""
+        return for_users(self._copy())
+
+    def _copy(self) -> Checked:
         self._check_open()
-        return self._tokens.copy()
+        return Checked(self._tokens)
 
     @property
     def logits(self) -> NDArray[np.float32]:
@@ -93,7 +97,7 @@ class Sequence(Closing):
             if not self._tokens:
                 raise ValueError("an empty sequence has no logits; feed it first")
             if not self._logits or self._logits.adapters != self._loop.adapters:
-                request = EvaluateRequest(tokens=self.tokens, pin=Pin())
+                request = EvaluateRequest(tokens=self._copy(), pin=Pin())
                 self._logits = self._evaluate(request).logits
                 self._pin = request.pin
             return self._logits.values.copy()
@@ -113,7 +117,7 @@ class Sequence(Closing):
         return self
 
     def _output(self, options: Mapping[str, Any], streaming: bool) -> GenerationOutput:
-        tokens, checked = self.tokens, resolve(GenerateOptions, options)
+        tokens, checked = self._copy(), resolve(GenerateOptions, options)
         return self._context._output(tokens, checked, streaming=streaming, logits=self._logits, pin=Pin())
 
     @overload
@@ -161,10 +165,16 @@ class Sequence(Closing):
         return Stream(self._loop, output, on_read)
 
     def rewind(self, n: int) -> Self:
-        """Drop the last `n` tokens. Raises `ValueError` if there are fewer."""
+        """Drop the last `n` tokens. Raises `ValueError` if there are fewer, or if that would cut a medium."""
         with self._lock:
             self._check_open()
             if n := integer("n", n, 0, len(self._tokens)):
+                for cells, medium in media_in(self._tokens):
+                    if len(self) - n in cells[1:]:
+                        raise ValueError(
+                            f"that would cut {medium.name}; rewind at most {len(self) - cells.stop} tokens, "
+                            f"or at least {len(self) - cells.start}"
+                        )
                 self._set(self._tokens[:-n], None, self._pin)
         return self
 
@@ -172,23 +182,23 @@ class Sequence(Closing):
         """An independent copy, which shares this one's cached tokens."""
         other = Sequence(self._context)
         with self._lock:
-            other._set(self.tokens, self._logits, self._pin)
+            other._set(self._copy(), self._logits, self._pin)
         return other
 
     def save(self, path: StrPath) -> None:
-        """Write the tokens and their cached state, atomically, for `Context.load`. Raises `OSError`."""
+        """Write the tokens, any media and the cached state, atomically, for `Context.load`. Raises `OSError`."""
         target, key = user_path(path), self._context._state_key
         logits, state = Logits(np.empty(0, np.float32), ""), None
         with self._lock:
-            tokens = self.tokens
+            tokens = self._copy()
             if tokens:
                 request = EvaluateRequest(tokens=tokens, logits=self._logits, exports_state=True, pin=Pin())
                 output = self._evaluate(request)
                 logits, state, self._pin = output.logits, output.state, request.pin
-        setting = key.setting(logits.adapters)
-        _state_file.write(
-            target, _state_file.Saved(key.model, setting, tokens, logits.values, memoryview(state or b""))
-        )
+        media = media_in(tokens)
+        setting = _setting(self._context, logits.adapters, bool(media))
+        data = memoryview(state or b"")
+        _state_file.write(target, _state_file.Saved(key.model, setting, for_users(tokens), logits.values, data, media))
 
     def close(self) -> None:
         """Stop any call in progress, and let the context evict these tokens first."""
@@ -205,11 +215,31 @@ def load(context: Context, path: StrPath) -> Sequence:
     saved = _state_file.read(source)
     if saved.model != key.model:
         raise StateError(f"cannot load {source}: it was saved from another model, or another quantization")
-    if not all(0 <= token < n_vocab for token in saved.tokens):
-        raise StateError(f"cannot load {source}: it is damaged: it has tokens that the model lacks")
-    fits = saved.setting == key.setting(adapters) and len(saved.logits) == n_vocab
-    logits = Logits(saved.logits, adapters) if fits else None
+    try:
+        tokens = _with_media(context, saved)
+    except ValueError as error:
+        raise StateError(f"cannot load {source}: {error}") from None
+    fits = saved.setting == _setting(context, adapters, bool(saved.media)) and len(saved.logits) == n_vocab
+    logits = Logits(saved.logits, adapters) if fits and for_users(tokens) == saved.tokens else None
     sequence = Sequence(context)
-    if saved.tokens:
-        sequence._become(EvaluateRequest(tokens=saved.tokens, logits=logits, state=saved.state, pin=Pin()))
+    if tokens:
+        sequence._become(EvaluateRequest(tokens=tokens, logits=logits, state=saved.state, pin=Pin()))
     return sequence
+
+
+def _setting(context: Context, adapters: str, has_media: bool) -> bytes:
+    projection = context._encoder.projection
+    return context._state_key.setting(adapters, projection.projector.fingerprint if projection and has_media else "")
+
+
+def _with_media(context: Context, saved: _state_file.Saved) -> list[int]:
+    """Each medium is laid out afresh, since another projector or engine may make other tokens of it."""
+    tokens: list[int] = []
+    start, n_vocab = 0, context._loop.context.n_vocab
+    for cells, medium in [*saved.media, (range(len(saved.tokens), 0), None)]:
+        text = saved.tokens[start : cells.start]
+        if not all(0 <= token < n_vocab for token in text):
+            raise ValueError("it is damaged: it has tokens that the model lacks")
+        tokens += text + (context._encoder.medium(medium) if medium else [])
+        start = cells.stop
+    return tokens

@@ -10,13 +10,15 @@ from pathlib import Path
 
 from .. import _host
 from .._errors import DeviceError, LoadError
+from .._files import user_path
 from .._options import resolve
 from .._safe import context_params
 from .._safe.background import Task
-from .._safe.context import ContextHandle, Memory
+from .._safe.context import ContextHandle, Memory, with_more
 from .._safe.context_params import CacheOptions, ComputeOptions
 from .._safe.gguf_file import GgufFile
 from .._safe.model import CPU, Layout, LoadOptions, ModelHandle
+from .._safe.projector import ProjectorOptions, device_for, measure_projector
 from .devices import describe, refusal
 from .placement import PlacementOptions, names_gpus, plan
 
@@ -50,11 +52,43 @@ def measure(file: GgufFile, layout: Layout, load: LoadOptions, cache: CacheOptio
             return context.memory
 
 
+class WeightOptions(PlacementOptions, LoadOptions, ProjectorOptions, total=False):
+    """All that decides where the weights go."""
+
+
+def projector_file(options: WeightOptions) -> GgufFile | None:
+    """Raises `ValueError`, `FileNotFoundError` and `LoadError`."""
+    given = options["mmproj"]
+    if given is True:
+        raise ValueError("mmproj takes the path of a projector's GGUF file, or False for none")
+    if given is None or given is False:
+        if named := [name for name in ("image_max_tokens", "mmproj_threads") if options.get(name)]:
+            raise ValueError(f"{named[0]} cannot be honoured without a projector; see mmproj=")
+        return None
+    if options["vocab_only"]:
+        raise ValueError("vocab_only=True loads no projector")
+    return GgufFile(user_path(given))
+
+
+def estimate(file: GgufFile, options: WeightOptions, cache: CacheOptions) -> dict[str, Memory]:
+    projector = projector_file(options)
+    layout = choose_layout(file, projector, options, cache)
+    more = measure_projector(projector, options) if projector else None
+    return _with_projector(measure(file, layout, options, cache), more, layout, options)
+
+
+def _with_projector(
+    memory: dict[str, Memory], more: Memory | None, layout: Layout, options: ProjectorOptions
+) -> dict[str, Memory]:
+    device = device_for(layout, options)
+    return with_more(memory, device.name if device else CPU, more) if more else memory
+
+
 def choose_layout(
-    file: GgufFile, options: PlacementOptions, load: LoadOptions, cache: CacheOptions | None = None
+    file: GgufFile, projector: GgufFile | None, options: WeightOptions, cache: CacheOptions | None = None
 ) -> Layout:
-    """Settle "auto", leaving room for a context with `cache`. Raises `DeviceError`."""
-    if load["vocab_only"]:
+    """Settle "auto", leaving room for the projector and a context with `cache`. Raises `DeviceError`."""
+    if options["vocab_only"]:
         if names_gpus(options) or options["n_gpu_layers"] not in ("auto", 0) or options["tensor_overrides"]:
             raise refusal("vocab_only=True loads no weights to place")
         return Layout()
@@ -68,14 +102,17 @@ def choose_layout(
     room = {d.name: d.memory_free - min(int(d.memory_total * _MARGIN_SHARE), _MAX_MARGIN) for d in found}
     room["+".join(room)] = sum(room.values())  # a tensor split's one virtual device
 
+    more = measure_projector(projector, options) if projector else None
+
     @functools.cache
     def overflows(count: int) -> bool:
-        needed = measure(file, replace(layout, n_gpu_layers=count), load, cache)
+        needed = measure(file, replace(layout, n_gpu_layers=count), options, cache)
+        needed = _with_projector(needed, more, layout, options)
         return any(memory.total > room[name] for name, memory in needed.items() if name != CPU)
 
     if not overflows(layout.n_gpu_layers):
         return layout
-    with _dry(file, Layout(), load) as model:
+    with _dry(file, Layout(), options) as model:
         # The engine counts the output layer, and those for multi-token prediction, which n_layer may not.
         count = bisect.bisect_left(range(1, len(model.layer_devices) + 1), True, key=overflows)
     if count:

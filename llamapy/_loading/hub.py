@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -21,15 +21,17 @@ from .._files import StrPath, cache_folder, missing, user_path
 from .._options import text
 from .._safe.gguf_file import shard_names
 from .._safe.quantize import check_quant
-from . import convert, fitting, hub_names
+from . import convert, hub_names
 from .convert.checkpoint import Checkpoint
 from .hub_names import HubName
-from .progress import ProgressOption, reporting
+from .located import Conversion, Located
+from .progress import ProgressOption
 
 _T = TypeVar("_T")
 
 _CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|modules)\.json|\d+_\w+/config\.json"
+    r"|(preprocessor_config|chat_template)\.json"
     r"|(additional_chat_templates/[^/]+|chat_template)\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 
@@ -142,19 +144,25 @@ def load(
     quant: str | None,
     revision: str | None,
     progress: ProgressOption,
-    open_file: Callable[[Path], _T],
+    finds_projector: bool,
+    open_files: Callable[[Path, Path | None], _T],
 ) -> _T:
-    """What `open_file` makes of the GGUF file. Raises `LoadError` and `FileNotFoundError`."""
+    """What `open_files` makes of the model and any projector. Raises `LoadError` and `FileNotFoundError`."""
+
+    def open_located(located: Located) -> _T:
+        projector = located.projector(progress) if finds_projector else None
+        return located.opened(progress, lambda path: open_files(path, projector))
+
     named = _named(source, quant, revision)
     if isinstance(named, Source):
-        return _opened(_locate(named, quant), progress, open_file)
+        return open_located(_locate(named, quant))
     try:
         found = Source.of_hub(named, bar=progress is True)
     except _Unreachable as error:
-        return _opened(_locate_offline(named, error), progress, open_file)
+        return open_located(_locate_offline(named, error))
     located = _locate(found, named.quant)
-    opened = _opened(located, progress, open_file)
-    if located.checkpoint:
+    opened = open_located(located)
+    if isinstance(located, Conversion):
         with suppress(OSError), atomic(_record_of(named)) as scratch:  # a cache can be read-only
             scratch.write_text(located.file.name, "utf-8")
     return opened
@@ -199,30 +207,22 @@ def _offline(name: HubName, unreachable: LoadError, use: Callable[[Source], _T])
     raise problems[0] if problems else LoadError(*unreachable.args)
 
 
-class _Located(NamedTuple):
-    """With a `checkpoint`, the file is its conversion, which may be still to make."""
-
-    file: Path
-    checkpoint: Path | None = None
-    name: str = ""
-    quant: str = ""
-
-
-def _locate(found: Source, quant: str | None) -> _Located:
+def _locate(found: Source, quant: str | None) -> Located:
     if gguf := _choose_gguf(found, quant):
-        return _Located(found.fetch(shard_names(gguf))[0])
+        projector = hub_names.projector_for(gguf, found.files)
+        fetch = partial(found._get, projector) if projector else None
+        return Located(found.fetch(shard_names(gguf))[0], fetch)
     quant = check_quant("f16" if quant is None else quant)
-    folder = found.checkpoint()
-    return _Located(_cached_name(folder, found.name, quant), folder, found.name, quant)
+    return Conversion(found.checkpoint(), found.name, quant)
 
 
-def _locate_offline(name: HubName, unreachable: LoadError) -> _Located:
+def _locate_offline(name: HubName, unreachable: LoadError) -> Located:
     try:
         return _offline(name, unreachable, partial(_locate, quant=name.quant))
     except LoadError:
         record = _record_of(name)
         if record.is_file() and (converted := record.parent / record.read_text("utf-8")).is_file():
-            return _Located(converted)
+            return Located.converted_before(converted)
         raise
 
 
@@ -230,22 +230,6 @@ def _record_of(name: HubName) -> Path:
     """The file that names a repository's latest conversion, which outlives the download."""
     key = hashlib.sha256(repr([name.repository, name.revision, (name.quant or "f16").lower()]).encode())
     return cache_folder() / "models" / f".{key.hexdigest()[:16]}.latest"
-
-
-def _opened(located: _Located, progress: ProgressOption, open_file: Callable[[Path], _T]) -> _T:
-    target = located.file
-    if not located.checkpoint:
-        return open_file(target)
-    if target.exists():
-        try:
-            return open_file(target)
-        except LoadError:
-            if fitting.is_loadable(target):  # so the fault is in the options, or the user has cancelled
-                raise
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with reporting(progress, f"Converting {located.name}") as report:
-        convert.convert(located.checkpoint, target, located.quant, located.name, report)
-    return open_file(target)
 
 
 def _choose_gguf(found: Source, quant: str | None) -> str | None:
@@ -265,9 +249,3 @@ def _choose_gguf(found: Source, quant: str | None) -> str | None:
             f"{found.label} {problem}; set quant to a part of one name: {', '.join(chosen or models)}"
         )
     return None
-
-
-def _cached_name(folder: Path, name: str, quant: str) -> Path:
-    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in Checkpoint(folder).files()]
-    key = hashlib.sha256(repr([convert.VERSION, stamps]).encode()).hexdigest()[:16]
-    return cache_folder() / "models" / f"{name}-{key}-{quant}.gguf"

@@ -1,7 +1,8 @@
-"""What a hub name means, and which of a repository's files is the model."""
+"""What a hub name means, and which of a repository's files are the model and its projector."""
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _URL = re.compile(
     r"(/(tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/?#]+))?(/(?P<file>[^?#]*))?([?#].*)?"
 )
 _HELPER = "mtp|eagle3?|dflash|dspark|draft"
+_PRECISIONS = ("f16", "bf16", "q8_0", "f32")  # of projectors, in the order of preference
 _QUANT = r"i?q\d|b?fp?(16|32)|mxfp4"
 
 
@@ -68,3 +70,17 @@ def matching(names: list[str], quant: str) -> list[str]:
     word = re.escape(quant.lower()).replace("f16", "fp?16")
     exact = [name for name in names if name == quant]
     return exact or [name for name in names if re.search(rf"(?<![a-z0-9]){word}(?!_?[a-z0-9])", name.lower())]
+
+
+def projector_for(model: str, files: Iterable[str]) -> str | None:
+    """The one whose name is most like the model's, in the best precision."""
+
+    def stem(name: str) -> str:
+        return re.sub(rf"mmproj|\.gguf|(?<![a-z0-9])({_QUANT})\w*|\W", "", name.lower())
+
+    def rank(name: str) -> tuple[float, int]:
+        precision = next((n for n, each in enumerate(_PRECISIONS) if matching([name], each)), len(_PRECISIONS))
+        return -difflib.SequenceMatcher(None, stem(model), stem(name)).ratio(), precision
+
+    projectors = [name for name in files if name.lower().endswith(".gguf") and "mmproj" in name.lower()]
+    return min(projectors, key=rank, default=None)

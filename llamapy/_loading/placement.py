@@ -59,10 +59,14 @@ class PlacementOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the weights are: a device for each layer, the output layer last, and the bytes on each."""
+    """Where the weights are: a device for each layer, the output layer last, and the bytes on each.
+
+    Those include the projector's, on the device `projector`.
+    """
 
     layers: tuple[str, ...]
     bytes: dict[str, int]
+    projector: str | None = None
 
     def __str__(self) -> str:
         rows = [("device", "layers", "count", "MiB", "")]
@@ -71,7 +75,8 @@ class Placement:
             held = [index for index, device in enumerate(self.layers) if device == name]
             size = self.bytes.get(name, 0)
             bar = ("#" * round(_BAR_WIDTH * size / total)).ljust(_BAR_WIDTH, ".")
-            rows.append((name, _ranges(held), str(len(held)), f"{size / 2**20:,.1f}", bar))
+            layers = _ranges(held) + (" and projector" if name == self.projector else "")
+            rows.append((name, layers.removeprefix("- and "), str(len(held)), f"{size / 2**20:,.1f}", bar))
         a, b, c, d = (max(len(row[column]) for row in rows) for column in range(4))
         return "\n".join(f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]}".rstrip() for r in rows)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from .._spans import Spans
 from .._tokens import common_prefix
 from .step import Snapshot
 
@@ -16,6 +17,11 @@ class Conversation:
     tokens: list[int]
     snapshot: Snapshot
     checkpoints: list[Snapshot]
+    spans: Spans
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
     @property
     def size(self) -> int:

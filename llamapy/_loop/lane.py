@@ -17,7 +17,7 @@ class Lane:
         self.pending = entry.tokens  # they are not in the cache yet
         self.draft: list[int] = []
         self._cached: list[int] = []
-        self._position = entry.start
+        self._position = entry.start - entry.lag
         self.result = Result(self._cached)
 
     def segment(self) -> Segment:

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from .._spans import Spans
 from .host_cache import Conversation, HostCache
 from .prefix_tree import Node, PrefixTree
 from .requests import Pin
@@ -33,10 +34,15 @@ class Slot:
     window_start: float = 0
     checkpoints: list[Snapshot] = field(default_factory=list)  # earliest first
     in_host_cache: bool = False
+    spans: Spans = field(default_factory=Spans)
 
     @property
     def length(self) -> int:
         return self.leaf.end
+
+    @property
+    def lag(self) -> int:
+        return self.spans.lag(self.length)
 
     @property
     def pinned(self) -> bool:
@@ -94,15 +100,13 @@ class Ledger:
             if length <= best.length:
                 break
             holders = [self.slots[seq] for seq in node.seqs]
-            usable = [
-                slot for slot in holders if self._can_resume(slot.length, self._copied_start(slot), length)
-            ]
+            usable = [slot for slot in holders if self._can_resume(slot, self._copied_start(slot), length)]
             if usable:
                 source = min(usable, key=lambda slot: (slot.busy, slot.length, slot.seq))
                 return Prefix(source, length, n_matched=best.n_matched)
             for slot in holders:
                 is_free = not slot.busy and _continues(slot, length)
-                if is_free and self._can_resume(slot.length, slot.window_start, length):
+                if is_free and self._can_resume(slot, slot.window_start, length):
                     return Prefix(slot, length, n_matched=best.n_matched, in_place=True)
                 checkpoint = _latest(slot.checkpoints, length)
                 if checkpoint and checkpoint.length > best.length:
@@ -115,8 +119,8 @@ class Ledger:
         for conversation, length in self.host_cache.matches(
             tokens, cached.length + _WORTH_KEEPING // 2, limit
         ):
-            whole, checkpoint = len(conversation.tokens), None
-            if not self._can_resume(whole, self._window_start(whole), length):
+            whole, checkpoint = conversation.length, None
+            if not self._can_resume(conversation, self._window_start(conversation, whole), length):
                 checkpoint = _latest(conversation.checkpoints, length)
                 length = checkpoint.length if checkpoint else 0
             # All of it comes back, and pushes other tokens out.
@@ -124,18 +128,19 @@ class Ledger:
                 best = Prefix(None, length, checkpoint, conversation)
         return best
 
-    def _can_resume(self, n_held: int, window_start: float, length: int) -> bool:
-        """Whether a token at position `length` would find all that it depends on."""
+    def _can_resume(self, held: Slot | Conversation, window_start: float, length: int) -> bool:
+        """Whether a token after the first `length` would find all that it depends on."""
         if not self._limits.rewinds:
-            return length == n_held
-        return window_start <= self._window_start(length)
+            return length == held.length
+        return window_start <= self._window_start(held, length)
 
-    def _window_start(self, length: int) -> int:
-        return max(0, length - self._limits.window) if self._limits.window else 0
+    def _window_start(self, held: Slot | Conversation, length: int) -> int:
+        window = self._limits.window
+        return max(0, length - held.spans.lag(length) - window) if window else 0
 
     def _copied_start(self, slot: Slot) -> float:
         """The `window_start` of a copy of the slot."""
-        latest = self._window_start(slot.length) if self._limits.copies_window else 0
+        latest = self._window_start(slot, slot.length) if self._limits.copies_window else 0
         return max(slot.window_start, latest)
 
     def claim(self, prefix: Prefix) -> Slot:
@@ -176,13 +181,13 @@ class Ledger:
             self.host_cache.conversations = [
                 c for c in self.host_cache.conversations if c is not conversation
             ]
-        restored = self.restore(slot, conversation.tokens, conversation.snapshot)
+        restored = self.restore(slot, conversation.tokens, conversation.spans, conversation.snapshot)
         slot.checkpoints = conversation.checkpoints.copy() if restored else []
         return restored
 
     def checkpoint(self, slot: Slot) -> None:
         """Let the slot come back to where it is now. So can all that share its tokens."""
-        checkpoint = Snapshot(slot.length, last_used=next(self._clock))
+        checkpoint = Snapshot(slot.length, last_used=next(self._clock), lag=slot.lag)
         self._edits.append(Save(slot.seq, checkpoint, True, self._limits.checkpoint_ram))
         for seq in slot.leaf.seqs:
             held = [each for each in self.slots[seq].checkpoints if each.length != checkpoint.length]
@@ -194,7 +199,7 @@ class Ledger:
     def _rewind(self, slot: Slot, checkpoint: Snapshot) -> None:
         checkpoint.last_used = next(self._clock)
         self._cut(slot, checkpoint.length, Rewind(slot.seq, checkpoint))
-        slot.window_start = self._window_start(checkpoint.length)
+        slot.window_start = self._window_start(slot, checkpoint.length)
 
     def settle(self) -> None:
         """Drop the snapshots that the runner could not fill, and the oldest of those past the limits."""
@@ -214,25 +219,27 @@ class Ledger:
         slot.last_used = next(self._clock)
         slot.pin = weakref.ref(pin) if pin else None
 
-    def extend(self, slot: Slot, tokens: Sequence[int]) -> None:
-        """Note that a busy slot has evaluated these tokens."""
+    def extend(self, slot: Slot, tokens: Sequence[int], spans: Spans) -> None:
+        """Note that a busy slot has evaluated these tokens, of a request that has these spans."""
         if tokens:
-            slot.leaf = self._tree.extend(slot.leaf, slot.seq, tokens)
+            numbers = list(map(int, tokens)) if spans else tokens  # a `Span` would keep its medium alive
+            slot.leaf = self._tree.extend(slot.leaf, slot.seq, numbers)
+            slot.spans = spans.up_to(slot.length)
 
-    def restore(self, slot: Slot, tokens: list[int], snapshot: Snapshot) -> bool:
+    def restore(self, slot: Slot, tokens: list[int], spans: Spans, snapshot: Snapshot) -> bool:
         """Replace what a busy slot holds by a snapshot. Returns whether there was room."""
         self.trim(slot, 0)
         if not self.make_room(len(tokens)):
             return False
         self._edits.append(Restore(slot.seq, snapshot))
-        self.extend(slot, tokens)
-        slot.window_start = self._window_start(len(tokens))
+        self.extend(slot, tokens, spans)
+        slot.window_start = self._window_start(slot, len(tokens))
         return True
 
     def _copy(self, source: Slot, target: Slot) -> None:
         self._edits.append(Copy(target.seq, source.seq))
         self._tree.share(source.leaf, target.seq)
-        target.leaf = source.leaf
+        target.leaf, target.spans = source.leaf, source.spans
         target.window_start = self._copied_start(source)
         target.checkpoints = source.checkpoints.copy()
 
@@ -255,18 +262,20 @@ class Ledger:
 
     def _keep_in_host(self, slot: Slot) -> None:
         if self._limits.cache_ram and not slot.in_host_cache and slot.own_cells >= _WORTH_KEEPING:
-            snapshot = Snapshot(slot.length)
+            snapshot = Snapshot(slot.length, lag=slot.lag)
             self._edits.append(Save(slot.seq, snapshot, False, self._limits.cache_ram))
-            self.host_cache.add(Conversation(self._tree.tokens(slot.leaf), snapshot, slot.checkpoints.copy()))
+            tokens = self._tree.tokens(slot.leaf)
+            self.host_cache.add(Conversation(tokens, snapshot, slot.checkpoints.copy(), slot.spans))
             slot.in_host_cache = True
 
     def trim(self, slot: Slot, length: int) -> None:
-        """Keep the first `length` tokens, or none if the memory cannot rewind."""
+        """Keep the first `length` tokens, but no part of a span, or none if the memory cannot rewind."""
         if length < slot.length:
-            self._cut(slot, length if self._limits.rewinds else 0)
+            self._cut(slot, slot.spans.round_down(length) if self._limits.rewinds else 0)
 
     def _cut(self, slot: Slot, length: int, edit: Edit | None = None) -> None:
-        self._edits.append(edit or Trim(slot.seq, length))
+        self._edits.append(edit or Trim(slot.seq, length, slot.spans.lag(length)))
+        slot.spans = slot.spans.up_to(length)
         slot.checkpoints = [checkpoint for checkpoint in slot.checkpoints if checkpoint.length <= length]
         if slot.busy:
             self._tree.unlock(slot.leaf)
@@ -287,7 +296,7 @@ class Ledger:
             return
         for slot in slots:
             self._cut(
-                slot, slot.length if self._can_resume(slot.length, slot.window_start, slot.length) else 0
+                slot, slot.length if self._can_resume(slot, slot.window_start, slot.length) else 0
             )
 
     def busy_length(self, slot: Slot) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -22,6 +23,27 @@ _O = TypeVar("_O", bound=Output)
 MAX_QUEUE = 65_536  # requests that wait on one loop
 
 
+class Wake:
+    """Brings a loop back to its queues, from a burst or from `wait`. Any thread or finalizer may call it."""
+
+    def __init__(self, batch: BatchHandle) -> None:
+        self._batch = batch
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def __call__(self) -> None:
+        self._batch.end_burst()
+        self.after_burst()
+
+    def after_burst(self) -> None:
+        """The same, but a burst may run its course."""
+        if self._calls.empty():
+            self._calls.put(None)
+
+    def wait(self) -> None:
+        """Until there has been a call since the last wait."""
+        self._calls.get()
+
+
 class Loop(ABC, Generic[_O]):
     """Owns `context`. Its public methods may be called from any thread, and the rest run on its own."""
 
@@ -39,6 +61,7 @@ class Loop(ABC, Generic[_O]):
         self._unfinished: dict[_O, None] = {}
         self._abortable: Collection[_O] = ()  # those in the batch under way, if it is worth aborting
         self._updated: list[_O] = []  # those that may have something new in their outbox
+        self.wake = Wake(batch)
         process.close_at_exit(self)
 
     @abstractmethod
@@ -85,7 +108,7 @@ class Loop(ABC, Generic[_O]):
             return
         output.cancelled = True
         self._cancellations.append(output)
-        self._batch.end_burst()
+        self.wake()
         abortable = self._abortable
         if output in abortable and all(each.cancelled for each in abortable):
             self._batch.cancel()
@@ -120,6 +143,7 @@ class Loop(ABC, Generic[_O]):
     def close(self) -> None:
         self.closed = True
         self._batch.cancel()
+        self.wake()
         try:
             self.join(process.EXIT_GRACE if process.exiting else None)
         finally:
@@ -154,6 +178,9 @@ class Loop(ABC, Generic[_O]):
                 self._step(n_threads)
         except BaseException as error:
             self._fail_all(ClosedError() if self.closed else error)
+        self._flush()
+
+    def _flush(self) -> None:
         wake([output.outbox for output in self._updated])
         self._updated.clear()
 

@@ -11,6 +11,7 @@ from .._safe.context_params import SCORED_ROWS, HostMemoryOptions
 from .._safe.hooks import Hooks
 from .._safe.sampler import logprobs_of
 from .._safe.vocab import VocabHandle
+from .._spans import Span
 from .drafting import Drafter, fill_drafts
 from .lane import Lane
 from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, LoopRequest, ScoreRequest
@@ -90,20 +91,20 @@ class Runner:
                     self._context.clear([seq])
                     emptied.discard(seq)
                     continue
-                case Trim(seq, length):
-                    done = self._context.trim(seq, length)
+                case Trim(seq, length, lag):
+                    done = self._context.trim(seq, length - lag)
                 case Copy(seq, source):
                     done = source not in emptied and self._context.copy(source, seq)
                 case Save(seq, snapshot, is_checkpoint, limit):
                     if seq not in emptied:
                         snapshot.state = self._context.export_state(seq, is_checkpoint, limit)
                     continue
-                case Restore(seq, Snapshot(length, state)):
-                    done = state is not None and self._context.import_state(seq, state, length)
-                case Rewind(seq, Snapshot(length, state)):
+                case Restore(seq, Snapshot(length, state, lag=lag)):
+                    done = state is not None and self._context.import_state(seq, state, length - lag)
+                case Rewind(seq, Snapshot(length, state, lag=lag)):
                     usable = seq not in emptied and state is not None
                     done = usable and self._context.import_state(
-                        seq, state or b"", length, is_checkpoint=True
+                        seq, state or b"", length - lag, is_checkpoint=True
                     )
             if not done:
                 self._context.clear([seq])
@@ -116,6 +117,8 @@ class Runner:
             try:
                 if not entry.tokens:
                     outcome.results[entry.request] = self._without_batch(entry)
+                elif entry.encoded:
+                    self._evaluate_span(entry, outcome)
                 elif entry.is_last and isinstance(entry.request, GenerateRequest):
                     parts.append(Lane(entry, self._sampler(entry.request), step.max_steps - 1))
                 else:
@@ -187,6 +190,23 @@ class Runner:
             start += len(segment.tokens)
         return goes_on
 
+    def _evaluate_span(self, entry: Entry, outcome: StepResult) -> None:
+        span = entry.tokens[0]
+        assert entry.encoded and isinstance(span, Span)
+        outcome.interrupted = True  # unless all of this succeeds
+        position, with_logits = entry.start - entry.lag, entry.n_logits > 0
+        if not self.batch.run_span(entry.seq, position, entry.encoded, span.shape.is_causal, with_logits):
+            return
+        if self._hooks:
+            self._hooks.raise_failure()
+        result = Result(entry.tokens)
+        if with_logits and isinstance(entry.request, GenerateRequest):
+            sampler = self._sampler(entry.request)
+            sampler.take([sampler.choose(self._context.logits(-1))], result.samples)
+        elif with_logits:
+            self._read(entry, -1, result)
+        outcome.results[entry.request], outcome.interrupted = result, False
+
     def _sampler(self, request: GenerateRequest) -> RequestSampler:
         if request not in self._samplers:
             self._samplers[request] = RequestSampler(request, self._vocab)
@@ -223,7 +243,7 @@ class Runner:
 
 
 def _segment(entry: Entry) -> Segment:
-    return Segment(entry.seq, entry.start, entry.tokens, entry.n_logits)
+    return Segment(entry.seq, entry.start - entry.lag, entry.tokens, entry.n_logits)
 
 
 def _idle_to_host(context: ContextHandle, cache_ram: int) -> int:

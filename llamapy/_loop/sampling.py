@@ -9,6 +9,7 @@ from .._errors import Error
 from .._safe.context import ContextHandle
 from .._safe.sampler import NO_TOKEN, SamplerHandle
 from .._safe.vocab import VocabHandle
+from .._spans import text_tokens
 from .requests import GenerateRequest
 from .results import Logprob
 from .step import Sample
@@ -23,8 +24,8 @@ class RequestSampler:
         self._processor = request.logits_processor
         self._guide = request.guidance.start() if request.guidance else None
         self.chain = SamplerHandle(vocab, request.sampling)
-        self.chain.accept_prompt(request.tokens)
-        self.tokens = request.tokens.copy()  # and those chosen since
+        self.tokens = text_tokens(request.tokens)  # and those chosen since
+        self.chain.accept_prompt(self.tokens)
         self._array = np.empty(0, np.int32)  # the same for the processor, as far as it has been called
         self._n_in_array = 0
         self.is_native = self._processor is None  # the shim can sample straight after a step

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
 
+from .._spans import Encoded, Span, Spans
 from .._tokens import common_prefix
 from .ledger import Ledger, Prefix, Slot
+from .progress import Progress
 from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, LoopRequest, ScoreRequest
 from .step import Entry, Limits, Result, Save, Snapshot, Step, StepResult
 
@@ -15,22 +16,6 @@ _HEADROOM = 64  # cells set aside for each reply, so that a request just admitte
 _WORTH_WAITING = 16  # tokens that another request is about to evaluate
 # A template rewrites the last reply, and its header, on the next turn. This many tokens hold any header.
 _HEADER = 32
-
-
-@dataclass(eq=False)
-class Progress:
-    """How far a request has come. It outlasts preemption, after which the request starts from the cache."""
-
-    request: LoopRequest
-    tokens: list[int]  # the request's, and those generated since
-    tokens_left: int  # how many more it may generate
-    started: bool = False
-    generating: bool = False  # its first token has come, and someone is waiting for each further one
-    n_scored: int = 0
-    leader: Progress | None = None  # a running request that this one waits for, to share its tokens
-    n_shared: int = 0  # how many of them
-    pause_at: int = 0  # a position at which a waiting request wants to copy this one's recurrent state
-    checkpoints_at: list[int] = field(default_factory=list)  # positions still to come, in order
 
 
 class Scheduler:
@@ -44,10 +29,12 @@ class Scheduler:
         self._limits = limits
         self._progress: dict[LoopRequest, Progress] = {}
         self._may_admit = False  # whether admission could go differently from last time
+        self._took_span = False  # in the last step
 
     def add(self, request: LoopRequest) -> None:
         tokens_left = request.max_tokens if isinstance(request, GenerateRequest) else 0
-        progress = self._progress[request] = Progress(request, request.tokens.copy(), tokens_left)
+        progress = Progress(request, request.tokens.copy(), tokens_left, Spans.of(request.tokens))
+        self._progress[request] = progress
         self.waiting[progress] = None
         self._may_admit = True
         self._shift_if_full(progress)
@@ -59,7 +46,14 @@ class Scheduler:
         self.waiting.pop(progress, None)
         self._release(progress, finished=True)
 
+    def add_encoded(self, request: LoopRequest, encoded: dict[int, Encoded]) -> None:
+        """Take the spans that a step asked for."""
+        progress = self._progress[request]
+        progress.encoded |= encoded
+        progress.is_encoding = False
+
     def schedule(self) -> Step:
+        """A step with no entries means that every running request waits for the projector."""
         started = self._admit() if self._may_admit else {}
         if self._limits.checkpoint_ram:
             self._take_checkpoints()
@@ -68,7 +62,8 @@ class Scheduler:
             self._preempt(next(reversed(self.running)))
             shares = self._shares()
         entries = [self._entry(progress, share) for progress, share in shares.items()]
-        return Step(self.ledger.take_edits(), entries, self._burst_length(shares), started)
+        self._took_span = any(entry.encoded for entry in entries)
+        return Step(self.ledger.take_edits(), entries, self._burst_length(shares), started, self._to_encode())
 
     def update(self, step: Step, outcome: StepResult) -> None:
         """Take in what came of the step that `schedule` last returned."""
@@ -86,7 +81,10 @@ class Scheduler:
             self._advance(self._progress[request], result)
 
     def _advance(self, progress: Progress, result: Result) -> None:
-        self.ledger.extend(self.running[progress], result.cached)
+        slot = self.running[progress]
+        self.ledger.extend(slot, result.cached, progress.spans)
+        if progress.encoded and progress.spans.next_start(slot.length) is None:
+            progress.encoded.clear()
         if not progress.generating or not result.samples:
             self._may_admit = True  # a request may be waiting for these tokens
         if isinstance(progress.request, AdaptRequest) and not result.error:
@@ -105,8 +103,7 @@ class Scheduler:
             and isinstance(request, GenerateRequest)
             and request.n_keep is not None
         ):
-            n_latest = max(1, (limit - request.n_keep) // 2)
-            del progress.tokens[request.n_keep : -n_latest]
+            progress.drop_oldest(request.n_keep, max(1, (limit - request.n_keep) // 2))
             if progress in self.running:
                 self._preempt(progress)  # its slot no longer matches
 
@@ -170,7 +167,9 @@ class Scheduler:
             return 0
         if isinstance(request, ScoreRequest):
             return request.first_scored + progress.n_scored
-        return len(progress.tokens) if self._knows_logits(progress) else len(progress.tokens) - 1
+        if self._knows_logits(progress):
+            return len(progress.tokens)
+        return progress.spans.round_down(len(progress.tokens) - 1)
 
     def _still_follows(self, progress: Progress) -> bool:
         slot = self.running.get(progress.leader) if progress.leader else None
@@ -226,7 +225,9 @@ class Scheduler:
         slot = self.running[progress] = self.ledger.claim(prefix)
         state = self._state_to_restore(progress)
         if state and slot.length < len(progress.tokens):
-            self.ledger.restore(slot, progress.tokens, Snapshot(len(progress.tokens), state))
+            length = len(progress.tokens)
+            snapshot = Snapshot(length, state, lag=progress.spans.lag(length))
+            self.ledger.restore(slot, progress.tokens, progress.spans, snapshot)
         if self._limits.checkpoint_ram and progress.request.cache_prompt:
             progress.checkpoints_at = _likely_forks(progress, slot, prefix.n_matched)
         return slot
@@ -238,9 +239,27 @@ class Scheduler:
                 if is_due and all(checkpoint.length != slot.length for checkpoint in slot.checkpoints):
                     self.ledger.checkpoint(slot)
 
+    def _to_encode(self) -> dict[LoopRequest, list[Span]]:
+        wanted = {}
+        for progress, slot in self.running.items():
+            if progress.spans and not progress.is_encoding and (spans := progress.unencoded(slot.length)):
+                progress.is_encoding = True
+                wanted[progress.request] = spans
+        return wanted
+
     def _shares(self) -> dict[Progress, int]:
+        """A span cannot join a batch of tokens, so the two take turns."""
+        pending, ready = {}, None
+        for progress, slot in self.running.items():
+            span = progress.span_at(slot.length)
+            if not span:
+                pending[progress] = len(progress.tokens) - slot.length
+            elif span in progress.encoded:
+                ready = ready or {progress: span.shape.n_tokens}
+        return ready if ready and not (pending and self._took_span) else self._token_shares(pending)
+
+    def _token_shares(self, pending: dict[Progress, int]) -> dict[Progress, int]:
         """Split a step's tokens evenly, and give what the short requests leave to the long ones."""
-        pending = {progress: len(progress.tokens) - slot.length for progress, slot in self.running.items()}
         if max(pending.values(), default=0) <= 1:
             return pending
         budget = self._token_budget()
@@ -261,7 +280,7 @@ class Scheduler:
 
     def _longest_share(self, progress: Progress, n_scoring: int) -> int:
         position = self.running[progress].length
-        end = len(progress.tokens)
+        end = progress.spans.next_start(position) or len(progress.tokens)
         forgets = self._limits.checkpoint_ram or not self._limits.rewinds
         if forgets and progress.pause_at > position:
             end = min(end, progress.pause_at)
@@ -281,7 +300,9 @@ class Scheduler:
             n_logits = max(0, end - (request.first_scored + progress.n_scored))
         else:
             n_logits = 1 if is_last and share else 0
-        return Entry(request, slot.seq, start, progress.tokens[start:end], n_logits, is_last)
+        span = progress.span_at(start)
+        encoded = progress.encoded[span] if span else None
+        return Entry(request, slot.seq, start, progress.tokens[start:end], n_logits, is_last, slot.lag, encoded)
 
     def _burst_length(self, shares: dict[Progress, int]) -> int:
         """How many steps this batch may take before Python sees any of its tokens.
@@ -291,8 +312,8 @@ class Scheduler:
         if self._may_admit or not shares:
             return 1
         steps = 1 + (self.ledger.free_cells - sum(shares.values())) // len(shares)
-        for progress, slot in self.running.items():
-            if not (progress.generating and 0 < shares[progress] == len(progress.tokens) - slot.length):
+        for progress, share in shares.items():
+            if not (progress.generating and 0 < share == len(progress.tokens) - self.running[progress].length):
                 return 1
             steps = min(steps, progress.tokens_left, self._limits.max_length - len(progress.tokens))
         return max(1, steps)
@@ -310,6 +331,9 @@ def _likely_forks(progress: Progress, slot: Slot, n_matched: int) -> list[int]:
     before_header = len(progress.tokens) - _HEADER
     if isinstance(request, GenerateRequest):
         before_header = max(before_header, slot.length)
+    for placed in progress.spans:  # after a token of text, whose position the engine can confirm
+        if placed.start < before_header <= placed.end:
+            before_header = placed.end + 1
     latest = slot.checkpoints[-1].length if slot.checkpoints else 0
     if before_header >= max(slot.length, latest + _WORTH_WAITING):
         positions.add(before_header)

@@ -1,4 +1,7 @@
-"""What the scheduler tells the runner, and what the runner answers."""
+"""What the scheduler tells the runner, and what the runner answers.
+
+Lengths count cells. The engine goes by positions, which are less by a `lag` after an image under M-RoPE.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._spans import Encoded, Span
 from .requests import Logits, LoopRequest
 from .results import Logprob
 
@@ -36,6 +40,7 @@ class Snapshot:
     length: int
     state: bytearray | memoryview | None = None
     last_used: int = 0
+    lag: int = 0
 
     @property
     def size(self) -> int:
@@ -47,6 +52,7 @@ class Trim(NamedTuple):
 
     seq: int
     length: int
+    lag: int = 0
 
 
 class Copy(NamedTuple):
@@ -88,7 +94,8 @@ Edit = Trim | Copy | Save | Restore | Rewind
 class Entry(NamedTuple):
     """One request's part of a step.
 
-    It has no tokens if the cache holds them all, and its logits are known.
+    It has no tokens if the cache holds them all, and its logits are known. With `encoded`, its tokens are one
+    span, and it has the step to itself.
     """
 
     request: LoopRequest
@@ -97,6 +104,8 @@ class Entry(NamedTuple):
     tokens: list[int]
     n_logits: int  # how many of the last tokens need logits
     is_last: bool  # whether the request has no tokens after these
+    lag: int = 0
+    encoded: Encoded | None = None
 
 
 @dataclass(slots=True)
@@ -111,6 +120,7 @@ class Step:
     entries: list[Entry]
     max_steps: int
     started: Mapping[LoopRequest, int]  # those that run for the first time, and how many tokens were cached
+    to_encode: Mapping[LoopRequest, list[Span]]  # for the projector, which works beside the steps
 
 
 class Sample(NamedTuple):

@@ -10,9 +10,11 @@ from typing import Any
 from .._errors import TemplateError
 from .._reply.form import Format
 from .._reply.parser import Place
+from .._spans import Medium, text_tokens
 from .._tokens import common_prefix
 from . import probes, tools
 from .encoder import Encoder
+from .media.parts import SLOT
 from .messages import Message, Messages, calls_of, conversation, reasoning_of, text_of
 from .template import Pieces
 
@@ -25,7 +27,8 @@ class Chat:
 
     def __init__(self, encoder: Encoder, messages: Iterable[Message]) -> None:
         self._encoder = encoder
-        self._messages = conversation(messages)
+        self._media: list[Medium] = []
+        self._messages = conversation(messages, self._media)
         self.tools: list[dict[str, Any]] = []
         self._variables: Mapping[str, Any] = {}
         self._continues = False
@@ -39,6 +42,8 @@ class Chat:
         last = self._messages[-1]
         if prefill and (last["role"] != "assistant" or calls_of(last) or len(self._messages) < 2):
             raise ValueError("prefill needs messages that end in one of the assistant's, with no tool calls")
+        if prefill and SLOT.search(text_of(last["content"])):
+            raise ValueError("prefill cannot continue a message that has an image or audio")
         self._continues = prefill and bool(text_of(last["content"]) or reasoning_of(last))
         if prefill and not self._continues:
             self._messages.pop()
@@ -64,7 +69,7 @@ class Chat:
         symbols, vocab = form.symbols.by_token, self._encoder.vocab
         pieces = (
             symbols.get(token) or vocab.piece(token).decode(errors="replace")
-            for token in tokens[-_PROMPT_TAIL:]
+            for token in text_tokens(tokens[-_PROMPT_TAIL:])
         )
         tail = _bare("".join(pieces))
         if form.thought and tail.endswith(_bare(form.thought.opener)):
@@ -89,7 +94,7 @@ class Chat:
         pieces = self._render([probes.ASKING, {"role": "assistant", "content": _HERE}, *self._messages])
         index = _find(pieces)[0]
         text, marker = pieces[index]
-        return self._encoder.encode([(text.partition(_HERE)[2], marker), *pieces[index + 1 :]])
+        return self._encoder.encode([(text.partition(_HERE)[2], marker), *pieces[index + 1 :]], self._media)
 
     def _render(self, messages: Messages, **variables: Any) -> Pieces:
         dialect = self._encoder.dialect(bool(self.tools))
@@ -113,7 +118,7 @@ class Chat:
         return tokens
 
     def _encoded(self, pieces: Pieces) -> list[int]:
-        tokens, vocab = self._encoder.encode(pieces), self._encoder.vocab
+        tokens, vocab = self._encoder.encode(pieces, self._media), self._encoder.vocab
         bos = vocab.special["bos"]
         return [bos, *tokens] if vocab.add_bos and bos is not None and tokens[:1] != [bos] else tokens
 

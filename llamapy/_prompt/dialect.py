@@ -16,6 +16,7 @@ from .._reply.symbols import Symbols
 from . import generic, known, probes, repairs
 from .learn_calls import learn_calls
 from .learn_turn import learn_turn
+from .media import placeholders
 from .messages import REASONING_KEYS, Messages, calls_of, reasoning_of, text_of, with_reasoning
 from .probes import ASKING, USER
 from .sandbox import MAX_STEPS
@@ -99,14 +100,23 @@ class Dialect:
         shown = tools if tools and learned.shows_tools else None
         opens_turn = bool((variables or {}).get("add_generation_prompt", True))
         plan = self._plan(messages, bool(shown), opens_turn)
-        pieces = self._template.render(
-            learned.style.apply(repairs.repaired(messages, plan.repairs)), shown, variables
-        )
+        messages = learned.style.apply(repairs.repaired(messages, plan.repairs))
+        render = partial(self._template.render, tools=shown, variables=variables)
+        if placeholders.has_slots(messages):
+            pieces = placeholders.rendered(messages, self._placeholders, render)
+        else:
+            pieces = render(messages)
         if strange := plan.dropped - _ORDINARY_ROLES:
             raise TemplateError(f"the chat template leaves out messages whose role is {min(strange)!r}")
         if plan.dropped:
             warnings.warn(f"the chat template leaves out a message of the {min(plan.dropped)}", stacklevel=2)
         return pieces
+
+    @cached_property
+    def _placeholders(self) -> placeholders.Placeholders:
+        if not self.learned.style.takes_parts:
+            return {}
+        return placeholders.learn(partial(self._try, self.learned.style, tools=None))
 
     def _as_ordinary_turns(self, messages: Messages, tools: Tools) -> Messages:
         learned, given = self.learned, messages

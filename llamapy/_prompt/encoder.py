@@ -1,17 +1,21 @@
-"""A model's vocabulary and chat template, as the means to make its prompts."""
+"""A model's vocabulary, chat template and projector, as the means to make its prompts."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from .._errors import TemplateError
 from .._reply.constraint import Lexicon
+from .._safe.projector import NO_MTMD, Cancel, has_mtmd
 from .._safe.vocab import VocabHandle
+from .._spans import Encoded, Medium, Span
 from . import known
 from .dialect import Dialect
 from .markers import Markers
+from .media.parts import SLOT
+from .media.projection import Projection
 from .template import ChatTemplate, Pieces
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -20,8 +24,8 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 class Encoder:
     """A model and its contexts share one. It works while any of them is open."""
 
-    def __init__(self, vocab: VocabHandle, metadata: Mapping[str, str], template: str | None) -> None:
-        self.vocab = vocab
+    def __init__(self, vocab: VocabHandle, metadata: Mapping[str, str], template: str | None, projection: Projection | None = None) -> None:
+        self.vocab, self.projection = vocab, projection
         self.source = metadata.get(_TEMPLATE_KEY) if template is None else template
         self._tool_source = metadata.get(f"{_TEMPLATE_KEY}.tool_use") if template is None else None
         self._compiled: dict[str, Dialect] = {}
@@ -75,7 +79,7 @@ class Encoder:
         tokens = self.vocab.continuation(text.encode())
         return tokens if self._reserved.isdisjoint(tokens) else self.vocab.plain(text, self._reserved)
 
-    def encode(self, pieces: Pieces) -> list[int]:
+    def encode(self, pieces: Pieces, media: Sequence[Medium] = ()) -> list[int]:
         """The template's markers become control tokens, and nothing else can."""
         tokens: list[int] = []
         for text, marker in pieces:
@@ -84,6 +88,24 @@ class Encoder:
                 text = text.lstrip()
             if control in self.vocab.strip_before:
                 text = text.rstrip()
-            tokens += self.vocab.plain(text, self._reserved) if text else ()
+            start = 0
+            for slot in SLOT.finditer(text) if media else ():
+                tokens += self._plain(text[start : slot.start()]) + self.medium(media[int(slot[2])])
+                start = slot.end()
+            tokens += self._plain(text[start:])
             tokens += () if control is None else (control,)
         return tokens
+
+    def _plain(self, text: str) -> list[int]:
+        return self.vocab.plain(text, self._reserved) if text else []
+
+    def medium(self, medium: Medium) -> list[int]:
+        """Raises `ValueError`."""
+        if not self.projection:
+            why = "this model has no projector, and takes only text; see mmproj=" if has_mtmd() else NO_MTMD
+            raise ValueError(f"{medium.name} cannot be used: {why}")
+        return self.projection.tokens(medium)
+
+    def embeddings(self, spans: list[Span], cancel: Cancel) -> dict[int, Encoded]:
+        assert self.projection  # which made the spans
+        return self.projection.encode(spans, cancel)

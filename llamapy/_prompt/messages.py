@@ -10,6 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from .._plain import plain, strict_json
+from .._spans import Medium
+from .media import parts
 from .sandbox import MAX_OUTPUT
 
 Message = Mapping[str, Any]
@@ -18,12 +20,17 @@ Messages = list[dict[str, Any]]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates disagree on the name
 
 
-def conversation(messages: Iterable[Message]) -> Messages:
+def conversation(messages: Iterable[Message], media: list[Medium]) -> Messages:
     """Check OpenAI-style messages, and copy them. Raises `TypeError` and `ValueError`.
 
     Each then has content, each call an id and a `function`, and each result the id and name of its call.
+    Images and sounds are added to `media`, and their parts become text that holds a slot.
     """
-    given: list[Any] = plain("the conversation", list(messages), MAX_OUTPUT)
+    slots: dict[tuple[int, int], str] = {}
+    texts = [_without_media(message, index, media, slots) for index, message in enumerate(messages)]
+    given: list[Any] = plain("the conversation", texts, MAX_OUTPUT)
+    for (index, number), slot in slots.items():
+        given[index]["content"][number]["text"] = slot
     if not given:
         raise ValueError("the conversation is empty")
     found = [_message(message, f"message {index}") for index, message in enumerate(given)]
@@ -58,6 +65,17 @@ def short_id(seed: object) -> str:
     return hashlib.sha256(str(seed).encode()).hexdigest()[:9]
 
 
+def _without_media(message: Any, index: int, media: list[Medium], slots: dict[tuple[int, int], str]) -> Any:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(content, list | tuple) or (message.get("role") == "tool" and not _is_typed_parts(content)):
+        return message
+    for number, part in enumerate(content):
+        if parts.is_medium(part):
+            slots[index, number] = parts.take(part, f"message {index}", media)
+    blank = {"type": "text", "text": ""}
+    return {**message, "content": [blank if parts.is_medium(part) else part for part in content]}
+
+
 def _message(given: Any, name: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise TypeError(f"{name} must be a dict with a role and content, not {type(given).__name__}")
@@ -82,7 +100,7 @@ def _content(content: Any, role: str, name: str) -> Any:
     if role == "tool" and not isinstance(content, str) and not _is_typed_parts(content):
         return json.dumps(content, ensure_ascii=False)
     if is_list and not (has_parts and all(isinstance(part["text"], str) for part in content)):
-        raise ValueError(f"{name} has a part that is not text, and only text is supported")
+        raise ValueError(f"{name} has a part that is not text, an image or audio")
     if not is_list and not isinstance(content, str):
         raise TypeError(
             f"the content of {name} must be a string or a list of parts, not {type(content).__name__}"
@@ -92,12 +110,12 @@ def _content(content: Any, role: str, name: str) -> Any:
 
 def _is_typed_parts(content: Any) -> bool:
     """A tool's result can be any list, so only the types of content parts tell that it is those."""
-    kinds = ("text", "image", "image_url", "input_audio")
+    kinds = ("text", *parts.KINDS)
     return (
-        isinstance(content, list)
+        isinstance(content, list | tuple)
         and bool(content)
         and all(
-            isinstance(part, dict) and part.get("type") in kinds and part["type"] in part for part in content
+            isinstance(part, Mapping) and part.get("type") in kinds and part["type"] in part for part in content
         )
     )
 

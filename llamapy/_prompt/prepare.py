@@ -20,6 +20,10 @@ Prompt = str | Tokens | Sequence[Message]
 _FOR_CHATS = ("tools", "template_vars", "prefill")
 
 
+class Checked(list[int]):
+    """The tokens of a sequence, which may hold spans."""
+
+
 @dataclass(frozen=True)
 class Room:
     """The longest sequence.
@@ -47,6 +51,8 @@ def check_fits(n_tokens: int, limit: int, what: str = "prompt") -> None:
 
 def read(encoder: Encoder, prompt: Prompt, first: bool = True) -> list[int] | Chat:
     """Checked tokens, or a chat still to be rendered. Unless `first`, they follow other tokens."""
+    if isinstance(prompt, Checked):
+        return list(prompt)
     if isinstance(prompt, str):
         return encoder.raw(prompt) if first else encoder.vocab.following(prompt)
     if isinstance(prompt, Mapping | bytes | bytearray | set) or not isinstance(prompt, Iterable):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from .. import native
 from .._errors import ClosedError, Error
+from .._spans import Encoded
 from . import log
 from .context import ContextHandle
 from .handle import Handle
@@ -106,9 +107,26 @@ class BatchHandle(Handle[native.llamapy_batch]):
                 self.pointer, self._segments, count, self._tokens, inputs, sampled, self._burst_pointer
             )
             held.clear()
-            if status == _ABORTED:
-                native.llamapy_batch_cancel(self.pointer, False)
+            if not self._is_done(status):
                 return None
-            if status:
-                raise Error(f"status {status}")
         return [sampled[index : count * burst.n_steps : count] for index in range(count)]
+
+    def run_span(self, seq: int, pos: int, span: Encoded, is_causal: bool, with_logits: bool) -> bool:
+        """Evaluate a span from position `pos`, and return False if cancelled. As `run` otherwise."""
+        context, count = self._context, len(span.embeddings)
+        if pos + count > context.max_length or (count > context.n_ubatch and not is_causal):
+            raise Error("the span is longer than its context allows")
+        embeddings = span.embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        positions = (span.origin + pos * span.moves).ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        with self._explained, context.lock:
+            status = native.llamapy_batch_run_span(
+                self.pointer, context.check_seq(seq), embeddings, positions, count, is_causal, with_logits
+            )
+            return self._is_done(status)
+
+    def _is_done(self, status: int) -> bool:
+        if status == _ABORTED:
+            native.llamapy_batch_cancel(self.pointer, False)
+        elif status:
+            raise Error(f"status {status}")
+        return status == 0

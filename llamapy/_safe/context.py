@@ -38,6 +38,12 @@ class Memory:
         return self.weights + self.cache + self.compute
 
 
+def with_more(memory: Mapping[str, Memory], device: str, more: Memory) -> dict[str, Memory]:
+    old = memory.get(device, Memory())
+    new = Memory(old.weights + more.weights, old.cache + more.cache, old.compute + more.compute)
+    return dict(sorted({**memory, device: new}.items()))
+
+
 class ContextHandle(Handle[native.llama_context]):
     """Raises `DeviceError` if memory runs out, and `Error` if the engine refuses for another reason."""
 
@@ -109,12 +115,9 @@ class ContextHandle(Handle[native.llama_context]):
             name = (native.ggml_backend_buft_name(row.buffer_type) or b"").decode()
             # A dry run counts a buffer once for each backend that shares it, as BLAS shares the CPU's.
             copies = max(1, round(row.compute / logged[name])) if logged.get(name) else 1
-            device = model.device_of(name)
-            old = found.get(device, Memory())
-            found[device] = Memory(
-                old.weights + row.weights, old.cache + row.cache, old.compute + row.compute // copies
-            )
-        return dict(sorted(found.items()))
+            more = Memory(row.weights, row.cache, row.compute // copies)
+            found = with_more(found, model.device_of(name), more)
+        return found
 
     @property
     def _memory(self) -> Pointer[native.llama_memory_i]:

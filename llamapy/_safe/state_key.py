@@ -19,6 +19,6 @@ class StateKey:
         chosen = [options.get(name) for name in ("type_k", "type_v", *ROPE_OPTIONS)]
         self._settings = repr([engine().version, native.LLAMA_STATE_SEQ_VERSION, shape, chosen, flash_attn])
 
-    def setting(self, adapters: str) -> bytes:
-        """A hash of all but the weights."""
-        return hashlib.sha256(f"{self._settings} {adapters}".encode()).digest()
+    def setting(self, adapters: str, projector: str = "") -> bytes:
+        """A hash of all but the model's weights. The projector counts only for a sequence with media."""
+        return hashlib.sha256(f"{self._settings} {adapters}{projector}".encode()).digest()

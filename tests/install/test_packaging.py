@@ -22,6 +22,20 @@ MAIN_JOB = """
         assert all("Paris" in context.generate(chat, temperature=0).text for context in (alice, bob))
     print(llamapy.engine().route, llamapy.engine().prefix.is_relative_to(sys.prefix))
 """
+SEE = """
+    import numpy
+    chat = [{"role": "user", "content": [{"type": "image", "image": numpy.zeros((9, 9))}]}]
+    assert llamapy.Model(path).context().generate("a", max_tokens=1, ignore_eos=True).tokens
+    try:
+        llamapy.Model(path, mmproj=sys.argv[2]).context().generate(chat, max_tokens=1)
+        print("saw it")
+    except llamapy.LoadError as error:
+        print(error)
+        try:
+            llamapy.Model(path).chat_tokens(chat)
+        except ValueError as error:
+            print(error)
+"""
 # Stands in for llama.cpp's source: it installs an engine that is already built, and notes its options.
 STAND_IN = """
 cmake_minimum_required(VERSION 3.21)
@@ -33,6 +47,9 @@ endforeach()
 file(APPEND ${CMAKE_BINARY_DIR}/options.txt "epoch=$ENV{SOURCE_DATE_EPOCH}\\n")
 install(FILES ${CMAKE_BINARY_DIR}/options.txt edition.txt DESTINATION .)
 install(DIRECTORY include/ ggml/include/ DESTINATION include)
+if(LLAMA_BUILD_MTMD)
+  install(FILES tools/mtmd/mtmd.h DESTINATION include)
+endif()
 install(DIRECTORY lib DESTINATION .)
 """
 
@@ -68,11 +85,12 @@ def upstream(tmp_path):
     if engine.route == "conda-forge":
         pytest.skip("this engine's libraries cannot leave their environment")
     shutil.copytree(
-        engine.prefix / "include", folder / "ggml/include", ignore=shutil.ignore_patterns("llama*", "site")
+        engine.prefix / "include", folder / "ggml/include", ignore=shutil.ignore_patterns("llama*", "mtmd*", "site")
     )
-    for part in ("include", "lib"):
-        (folder / part).mkdir()
+    for part in ("include", "lib", "tools/mtmd"):
+        (folder / part).mkdir(parents=True)
     shutil.copy(engine.prefix / "include/llama.h", folder / "include")
+    shutil.copy(engine.prefix / "include/mtmd.h", folder / "tools/mtmd")
     for library in _library.load().path.parent.glob("lib*.so*"):
         shutil.copy(library, folder / "lib")
     for name, text in {"CMakeLists.txt": STAND_IN, "LICENSE": "The engine's", "edition.txt": "old"}.items():
@@ -130,7 +148,7 @@ def test_a_git_url_falls_back_when_upstream_is_out_of_reach(clone, smol_q8):
         assert (done.stdout, done.stderr.count("runs on conda-forge's build")) == ("conda-forge False\n", 1)
 
 
-def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_q8):
+def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_q8, seeing_files):
     env = {"LLAMAPY_REPOSITORY": upstream.as_uri(), "LLAMAPY_REF": "old", "LLAMAPY_PORTABLE": "1"}
     wheel = build(clone, "wheel", env=env | {"CMAKE_ARGS": "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=80;90"})
     bundled = zipfile.Path(wheel, "llamapy/_lib/engine/")
@@ -139,7 +157,14 @@ def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_
     expected |= {"LLAMA_BUILD_TOOLS=OFF", "GGML_CPU_ALL_VARIANTS=ON", "GGML_NATIVE=OFF"}
     assert expected <= set((bundled / "options.txt").read_text().splitlines())
     shutil.rmtree(upstream)
-    assert script(MAIN_JOB, smol_q8.path, python=install(wheel)).stdout == "source True\n"
+    assert script(MAIN_JOB, smol_q8.path, python=(python := install(wheel))).stdout == "source True\n"
+    assert script(SEE, *seeing_files("idefics3"), python=python).stdout == "saw it\n"
+
+
+def test_an_engine_without_libmtmd_takes_text_alone(clone, upstream, seeing_files):
+    env = {"LLAMAPY_SOURCE": str(upstream), "CMAKE_ARGS": "-DLLAMA_BUILD_MTMD=OFF"}
+    said = script(SEE, *seeing_files("idefics3"), python=install(clone, env=env)).stdout
+    assert said.count("built without libmtmd") == 2
 
 
 def configure(clone, *options, status=0, **env):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import gguf
@@ -12,13 +13,17 @@ from ..._atomic import atomic, scratch_beside
 from ..._safe import background
 from ..._safe.background import Progress
 from ..._safe.quantize import check_quant, quantize
-from . import bert, llama
-from .checkpoint import Checkpoint
+from . import bert, idefics3, llama
+from .checkpoint import Checkpoint, Weight
 
 VERSION = 1  # part of a cached conversion's name: raise it when the output changes
 
-_ARCHITECTURES = {
+_Kind = tuple[str, Callable[[Checkpoint, gguf.GGUFWriter], dict[str, Weight]]]
+
+_PROJECTORS: dict[str, _Kind] = {"Idefics3ForConditionalGeneration": ("clip", idefics3.describe_projector)}
+_ARCHITECTURES: dict[str, _Kind] = {
     "LlamaForCausalLM": ("llama", llama.describe),
+    "Idefics3ForConditionalGeneration": ("llama", idefics3.describe_text),
     **dict.fromkeys(("BertModel", "BertForSequenceClassification"), ("bert", bert.describe)),
 }
 _FLOAT_TYPES = {
@@ -27,26 +32,43 @@ _FLOAT_TYPES = {
     "bf16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
 }
 # The engine adds these to float32 values, or multiplies by them, and has no other type for that.
-_ALWAYS_F32 = ("position_embd.", "token_types.", "cls.")
+_ALWAYS_F32 = ("position_embd.", "token_types.", "cls.", "v.position_embd.", "v.patch_embd.")
 
 
 def convert(folder: Path, target: Path, quant: str, name: str, progress: Progress | None) -> None:
     """Write `target` atomically. Raises `LoadError`, naming whatever cannot be converted exactly."""
     quant = check_quant(quant)
     checkpoint = Checkpoint(folder)
-    if target.exists() and any(target.samefile(file) for file in checkpoint.files()):
-        raise ValueError(f"the output {target} is part of the input; name another file")
+    _check_target(checkpoint, target)
+    kind = _ARCHITECTURES[architecture_of(checkpoint)]
     if quant in _FLOAT_TYPES:
         with atomic(target) as scratch:
-            _write(checkpoint, scratch, quant, name, progress)
+            _write(checkpoint, kind, scratch, quant, name, progress)
         return
 
     def half(start: float) -> Progress | None:
         return progress and (lambda fraction: progress(start + fraction / 2))
 
     with scratch_beside(target) as unquantized:
-        _write(checkpoint, unquantized, "f16", name, half(0))
+        _write(checkpoint, kind, unquantized, "f16", name, half(0))
         quantize(unquantized, target, quant, False, half(0.5))
+
+
+def has_projector(folder: Path) -> bool:
+    return architecture_of(Checkpoint(folder)) in _PROJECTORS
+
+
+def convert_projector(folder: Path, target: Path, name: str, progress: Progress | None) -> None:
+    """As `convert`, and always to float16."""
+    checkpoint = Checkpoint(folder)
+    _check_target(checkpoint, target)
+    with atomic(target) as scratch:
+        _write(checkpoint, _PROJECTORS[architecture_of(checkpoint)], scratch, "f16", name, progress)
+
+
+def _check_target(checkpoint: Checkpoint, target: Path) -> None:
+    if target.exists() and any(target.samefile(file) for file in checkpoint.files()):
+        raise ValueError(f"the output {target} is part of the input; name another file")
 
 
 def architecture_of(checkpoint: Checkpoint) -> str:
@@ -58,8 +80,8 @@ def architecture_of(checkpoint: Checkpoint) -> str:
     return stated
 
 
-def _write(checkpoint: Checkpoint, path: Path, quant: str, name: str, progress: Progress | None) -> None:
-    architecture, describe = _ARCHITECTURES[architecture_of(checkpoint)]
+def _write(checkpoint: Checkpoint, what: _Kind, path: Path, quant: str, name: str, progress: Progress | None) -> None:
+    architecture, describe = what
     with checkpoint.reading():
         writer = gguf.GGUFWriter(path, architecture)
         writer.add_name(name)

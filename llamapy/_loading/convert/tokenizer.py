@@ -170,7 +170,8 @@ def _write_sentencepiece(tokenizer: _Tokenizer, merges: list[tuple[str, ...]]) -
 
 def _write_templates(tokenizer: _Tokenizer) -> None:
     folder = tokenizer.checkpoint.folder
-    stated = tokenizer.settings.get("chat_template") or []
+    for_media = tokenizer.checkpoint.json("chat_template.json")  # a processor's, which wins
+    stated = (tokenizer.settings | for_media).get("chat_template") or []
     templates = {"default": stated} if isinstance(stated, str) else {t["name"]: t["template"] for t in stated}
     for file in [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]:
         templates["default" if file.parent == folder else file.stem] = file.read_text("utf-8-sig")

@@ -1,0 +1,72 @@
+"""A model's file and its projector's, once they are found. Either may be still to download or convert."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from .._errors import LoadError
+from .._files import cache_folder
+from .._safe.gguf_file import GgufFile
+from . import convert, fitting
+from .convert.checkpoint import Checkpoint
+from .progress import ProgressOption, reporting
+
+_T = TypeVar("_T")
+
+
+class Located:
+    def __init__(self, file: Path, fetch_projector: Callable[[], Path] | None = None) -> None:
+        self.file, self._fetch_projector = file, fetch_projector
+
+    @staticmethod
+    def converted_before(file: Path) -> Located:
+        projector = converted_projector(file)
+        return Located(file, (lambda: projector) if projector.is_file() else None)
+
+    def projector(self, progress: ProgressOption) -> Path | None:
+        return self._fetch_projector() if self._fetch_projector else None
+
+    def opened(self, progress: ProgressOption, open_file: Callable[[Path], _T]) -> _T:
+        return open_file(self.file)
+
+
+class Conversion(Located):
+    """Safetensors, whose conversions are cached, and made again if they do not load."""
+
+    def __init__(self, folder: Path, name: str, quant: str) -> None:
+        stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in Checkpoint(folder).files()]
+        key = hashlib.sha256(repr([convert.VERSION, stamps]).encode()).hexdigest()[:16]
+        super().__init__(cache_folder() / "models" / f"{name}-{key}-{quant}.gguf")
+        self._folder, self._name, self._quant = folder, name, quant
+
+    def projector(self, progress: ProgressOption) -> Path | None:
+        if not convert.has_projector(self._folder):
+            return None
+        target = converted_projector(self.file)
+        try:
+            GgufFile(target)
+        except (FileNotFoundError, LoadError):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with reporting(progress, f"Converting the projector of {self._name}") as report:
+                convert.convert_projector(self._folder, target, self._name, report)
+        return target
+
+    def opened(self, progress: ProgressOption, open_file: Callable[[Path], _T]) -> _T:
+        if self.file.exists():
+            try:
+                return open_file(self.file)
+            except LoadError:
+                if fitting.is_loadable(self.file):  # so the fault is in the options, or the user has cancelled
+                    raise
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        with reporting(progress, f"Converting {self._name}") as report:
+            convert.convert(self._folder, self.file, self._quant, self._name, report)
+        return open_file(self.file)
+
+
+def converted_projector(converted: Path) -> Path:
+    """All quantizations of a checkpoint share one."""
+    return converted.with_name(f"mmproj-{converted.name.rpartition('-')[0]}-f16.gguf")

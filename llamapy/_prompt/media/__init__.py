@@ -1,0 +1,1 @@
+"""From the images and sounds in messages to spans among a prompt's tokens."""

@@ -1,0 +1,100 @@
+"""Images, as a viewer would show them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 80_000_000
+MAX_ASPECT = 200  # the engine would stretch a thinner strip to gigabytes
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some others are decoded by running a program
+
+
+def pixels(data: bytes, name: str) -> NDArray[np.uint8]:
+    """Rows of RGB, of the first frame. Raises `ValueError`."""
+    with _decoding(name):
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    return np.asarray(_as_seen(image, name))
+
+
+def as_file(value: Any, name: str) -> bytes:
+    """A PIL image or an array, as a file that is quick to write and read. Raises `TypeError`, `ValueError`."""
+    if not isinstance(value, Image.Image):
+        if not hasattr(value, "__array__"):
+            raise TypeError(
+                f"{name} must be a Path, a file's bytes, a PIL image or an array, not {type(value).__name__}"
+            )
+        value = _from_array(np.asarray(value), name)
+    file = io.BytesIO()
+    _as_seen(value, name).save(file, "PPM")
+    return file.getvalue()
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise ValueError(f"{name} is not a PNG, JPEG, WebP, GIF, BMP or TIFF file") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ValueError(f"{name} has too many pixels; the limit is {MAX_PIXELS:,}") from None
+    except Exception as error:  # each of Pillow's decoders has exceptions of its own
+        raise ValueError(f"{name} is damaged: {error}") from None
+
+
+def _check_size(width: int, height: int, name: str) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{name} has {width:,} by {height:,} pixels; the limit is {MAX_PIXELS:,} in all")
+    if not min(width, height) or max(width, height) > MAX_ASPECT * min(width, height):
+        raise ValueError(
+            f"{name} has {width:,} by {height:,} pixels; one side may be at most {MAX_ASPECT} times the other"
+        )
+
+
+def _from_array(array: NDArray[Any], name: str) -> Image.Image:
+    if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+        raise ValueError(f"{name} has the shape {array.shape}, not (height, width) or (height, width, 1 to 4)")
+    _check_size(array.shape[1], array.shape[0], name)
+    white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "fb" else 255
+    if array.dtype.kind not in "fbiu" or not 0 <= array.min() <= array.max() <= white:
+        raise ValueError(f"{name} is an array of {array.dtype}, and must hold numbers from 0 to {white}")
+    return Image.fromarray(_bytes(array[..., 0] if array.shape[2:] == (1,) else array, white))
+
+
+def _bytes(array: NDArray[Any], white: float) -> NDArray[np.uint8]:
+    scaled = array if white == 255 else np.rint(array.astype(np.float32) * (255 / white))
+    return np.asarray(np.clip(scaled, 0, 255), np.uint8)
+
+
+def _as_seen(image: Image.Image, name: str) -> Image.Image:
+    """Upright, in sRGB, and on white."""
+    _check_size(*image.size, name)
+    with _decoding(name):
+        image = ImageOps.exif_transpose(image)
+        profile = image.info.get("icc_profile")
+        if image.mode[0] in "IF":
+            image = _from_deep_grey(image)
+        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+        colour = image if image.mode == "CMYK" else image.convert("RGBA" if alpha else "RGB").convert("RGB")
+        if profile:
+            with suppress(ImageCms.PyCMSError, OSError):  # viewers ignore a profile that does not fit
+                source, target = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+                colour = ImageCms.profileToProfile(colour, source, target, outputMode="RGB") or colour
+        colour = colour.convert("RGB")
+        return Image.composite(colour, Image.new("RGB", colour.size, "white"), alpha) if alpha else colour
+
+
+def _from_deep_grey(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which leaves nearly all of a 16-bit image white."""
+    values = np.asarray(image)
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    grey = _bytes(values, white)
+    grey[values == image.info.get("transparency")] = 255
+    return Image.fromarray(grey)
