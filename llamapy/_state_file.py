@@ -44,7 +44,10 @@ def write(path: Path, saved: Saved) -> None:
     parts: list[bytes | memoryview] = [_HEADER.pack(MAGIC, version, saved.model, saved.setting, *counts)]
     parts += [np.array(saved.tokens, "<i4").tobytes(), saved.logits.astype("<f4").tobytes(), saved.state]
     for cells, medium in saved.media:
-        parts += [_MEDIUM.pack(cells.start, len(cells), _KINDS.index(medium.kind), len(medium.data)), medium.data]
+        parts += [
+            _MEDIUM.pack(cells.start, len(cells), _KINDS.index(medium.kind), len(medium.data)),
+            medium.data,
+        ]
     checksum = hashlib.sha256()
     with atomic(path) as scratch, scratch.open("wb") as file:
         for part in parts:

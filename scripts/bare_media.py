@@ -1,4 +1,4 @@
-"""Evaluates a prompt with images or sounds through libmtmd's own helper: the benchmark's floor, and a judge."""
+"""Evaluates a prompt with media through libmtmd's own helper: the benchmark's floor, and the tests' judge."""
 
 from __future__ import annotations
 

@@ -33,6 +33,7 @@ SCALARS = {
     "double": ("c_double", "float"),
     "int": ("c_int", "int"),
     "unsigned": ("c_uint", "int"),
+    "unsigned char": ("c_ubyte", "int"),
     "unsigned int": ("c_uint", "int"),
     "size_t": ("c_size_t", "int"),
     **{f"{u}int{bits}_t": (f"c_{u}int{bits}", "int") for u in ("", "u") for bits in (8, 16, 32, 64)},

@@ -112,7 +112,10 @@ def compute() -> dict[str, Any]:
     model = auto.AutoModelForSequenceClassification.from_pretrained(RERANK_MODEL, dtype=torch.float32)
     pairs = tokenizer([QUERY] * len(DOCUMENTS), DOCUMENTS, padding=True, return_tensors="pt")
     scores = [round(score, 4) for score in model(**pairs).logits[:, 0].tolist()]
-    return found | {"rerank": {"query": QUERY, "documents": DOCUMENTS, "scores": scores}, "images": _answers()}
+    return found | {
+        "rerank": {"query": QUERY, "documents": DOCUMENTS, "scores": scores},
+        "images": _answers(),
+    }
 
 
 if __name__ == "__main__":

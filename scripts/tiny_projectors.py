@@ -14,7 +14,7 @@ WIDTH = 64  # of the encoder, and of the model
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 # For each of the engine's kinds of projector: a model's architecture, and the tokens put around a medium.
 KINDS = {
-    "idefics3": ("llama", ["<fake_token_around_image>", "<global-img>", *_TILES]),  # up to 5 spans of 4
+    "idefics3": ("llama", ["<fake_token_around_image>", "<global-img>", "\n\n", *_TILES]),  # up to 5 spans
     "gemma3": ("gemma2", ["<start_of_image>", "<end_of_image>"]),  # 16 tokens that see each other
     "qwen2vl_merger": ("qwen2vl", ["<|vision_start|>", "<|vision_end|>"]),  # M-RoPE, at any resolution
     "qwen2a": ("llama", ["<|audio_bos|>", "<|audio_eos|>"]),  # 750 tokens for each 30 seconds

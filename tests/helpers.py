@@ -41,7 +41,11 @@ def noise(seed=0, height=60, width=90):
 def parts(*items):
     """Text for strings, and images for anything else that is not a part already."""
     return [
-        item if isinstance(item, dict) else {"type": "text", "text": item} if isinstance(item, str) else {"type": "image", "image": item}
+        item
+        if isinstance(item, dict)
+        else {"type": "text", "text": item}
+        if isinstance(item, str)
+        else {"type": "image", "image": item}
         for item in items
     ]
 

@@ -71,7 +71,9 @@ picks = st.integers(0, 3)
 texts = st.sampled_from(["a", "the cat", "the cat sat " * 3, "🦙<|im_end|>", "b" * 70])
 images = mostly(st.sampled_from([noise(0, 20, 60), noise(1, 30, 30)]))
 with_media = st.lists(images | texts, min_size=1, max_size=2).map(lambda items: shown(*items))
-prompts = mostly(with_media | texts | texts.map(user) | st.lists(st.integers(0, 261), min_size=1, max_size=40))
+prompts = mostly(
+    with_media | texts | texts.map(user) | st.lists(st.integers(0, 261), min_size=1, max_size=40)
+)
 loading = options(llamapy.ModelOptions, mmap=[False], n_gpu_layers=[0])
 opening = options(
     llamapy.ContextOptions,

@@ -78,7 +78,9 @@ class Context(Closing):
         except BaseException:
             handle.close()
             raise
-        self._loop = GenerationLoop(handle, encoder.vocab, options["n_threads"], hooks, options, drafter, encoder.embeddings)
+        self._loop = GenerationLoop(
+            handle, encoder.vocab, options["n_threads"], hooks, options, drafter, encoder.embeddings
+        )
         self._encoder = encoder
         self._sampling = stated_defaults(model.metadata)
         self._weights = model.identity
@@ -128,7 +130,7 @@ class Context(Closing):
 
     @property
     def memory(self) -> dict[str, Memory]:
-        """What the engine has allocated on each device. Other contexts share the weights and the projector."""
+        """What the engine has allocated on each device. Other contexts share the weights and projector."""
         memory, projection = self._loop.context.memory.copy(), self._encoder.projection
         if projection:
             return with_more(memory, projection.projector.device, projection.projector.memory)

@@ -66,7 +66,9 @@ class Model(LoadedModel):
         template = template_source(checked["chat_template"])
         projector = fitting.projector_file(checked)
         with reporting(progress, "Loading", _QUICK) as report:
-            handle, self._vocab, projection = background.run(lambda task: _load(file, projector, checked, task), report)
+            handle, self._vocab, projection = background.run(
+                lambda task: _load(file, projector, checked, task), report
+            )
         self._handle = handle
         self._encoder = Encoder(self._vocab, handle.metadata, template, projection)
 
@@ -74,7 +76,10 @@ class Model(LoadedModel):
         self.metadata: Mapping[str, str] = MappingProxyType(handle.metadata)
         self.vocab = Vocab(handle, self._encoder.vocab)
         self.placement = _placement(handle, projection)
-        self.modalities: tuple[Literal["text"] | Modality, ...] = ("text", *(projection.projector.modalities if projection else ()))
+        self.modalities: tuple[Literal["text"] | Modality, ...] = (
+            "text",
+            *(projection.projector.modalities if projection else ()),
+        )
         self.chat_template = self._encoder.source
         self.architecture, self.description = handle.architecture, handle.description
         self.n_params, self.size, self.n_vocab = handle.n_params, handle.size, len(self.vocab)
@@ -107,7 +112,7 @@ class Model(LoadedModel):
 
         checked = resolve(ModelOptions, options)  # before a long download
 
-        def open_files(path: Path, projector: Path | None) -> Self:
+        def open_files(path: Path, projector: Path | None) -> Any:
             if projector:
                 try:
                     return cls(path, progress=progress, **options | {"mmproj": projector})
@@ -116,7 +121,8 @@ class Model(LoadedModel):
             return cls(path, progress=progress, **options)
 
         finds_projector = checked["mmproj"] is None and not checked["vocab_only"] and has_mtmd()
-        return hub.load(repo_or_folder, quant, revision, progress, finds_projector, open_files)
+        model: Self = hub.load(repo_or_folder, quant, revision, progress, finds_projector, open_files)
+        return model
 
     def __repr__(self) -> str:
         return f"<llamapy.Model {self.path.name}{', closed' if self.closed else ''}>"
@@ -149,7 +155,7 @@ class Model(LoadedModel):
         template_vars: Mapping[str, Any] | None = None,
         prefill: bool = False,
     ) -> list[int]:
-        """The prompt that these messages become, ready for a reply, with -1 for media. Raises `TemplateError`."""
+        """The prompt of these messages, ready for a reply, with -1 for media. Raises `TemplateError`."""
         self._handle.check_open()
         return for_users(Chat(self._encoder, messages).offer(tools, template_vars, bool(prefill)).tokens())
 

@@ -198,7 +198,9 @@ class Sequence(Closing):
         media = media_in(tokens)
         setting = _setting(self._context, logits.adapters, bool(media))
         data = memoryview(state or b"")
-        _state_file.write(target, _state_file.Saved(key.model, setting, for_users(tokens), logits.values, data, media))
+        _state_file.write(
+            target, _state_file.Saved(key.model, setting, for_users(tokens), logits.values, data, media)
+        )
 
     def close(self) -> None:
         """Stop any call in progress, and let the context evict these tokens first."""
@@ -229,7 +231,9 @@ def load(context: Context, path: StrPath) -> Sequence:
 
 def _setting(context: Context, adapters: str, has_media: bool) -> bytes:
     projection = context._encoder.projection
-    return context._state_key.setting(adapters, projection.projector.fingerprint if projection and has_media else "")
+    return context._state_key.setting(
+        adapters, projection.projector.fingerprint if projection and has_media else ""
+    )
 
 
 def _with_media(context: Context, saved: _state_file.Saved) -> list[int]:

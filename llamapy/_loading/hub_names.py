@@ -79,7 +79,9 @@ def projector_for(model: str, files: Iterable[str]) -> str | None:
         return re.sub(rf"mmproj|\.gguf|(?<![a-z0-9])({_QUANT})\w*|\W", "", name.lower())
 
     def rank(name: str) -> tuple[float, int]:
-        precision = next((n for n, each in enumerate(_PRECISIONS) if matching([name], each)), len(_PRECISIONS))
+        precision = next(
+            (n for n, each in enumerate(_PRECISIONS) if matching([name], each)), len(_PRECISIONS)
+        )
         return -difflib.SequenceMatcher(None, stem(model), stem(name)).ratio(), precision
 
     projectors = [name for name in files if name.lower().endswith(".gguf") and "mmproj" in name.lower()]

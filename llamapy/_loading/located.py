@@ -37,7 +37,9 @@ class Conversion(Located):
     """Safetensors, whose conversions are cached, and made again if they do not load."""
 
     def __init__(self, folder: Path, name: str, quant: str) -> None:
-        stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in Checkpoint(folder).files()]
+        stamps = [
+            (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in Checkpoint(folder).files()
+        ]
         key = hashlib.sha256(repr([convert.VERSION, stamps]).encode()).hexdigest()[:16]
         super().__init__(cache_folder() / "models" / f"{name}-{key}-{quant}.gguf")
         self._folder, self._name, self._quant = folder, name, quant
@@ -59,7 +61,9 @@ class Conversion(Located):
             try:
                 return open_file(self.file)
             except LoadError:
-                if fitting.is_loadable(self.file):  # so the fault is in the options, or the user has cancelled
+                if fitting.is_loadable(
+                    self.file
+                ):  # so the fault is in the options, or the user has cancelled
                     raise
         self.file.parent.mkdir(parents=True, exist_ok=True)
         with reporting(progress, f"Converting {self._name}") as report:

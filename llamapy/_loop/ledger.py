@@ -295,9 +295,7 @@ class Ledger:
             self.clear()
             return
         for slot in slots:
-            self._cut(
-                slot, slot.length if self._can_resume(slot, slot.window_start, slot.length) else 0
-            )
+            self._cut(slot, slot.length if self._can_resume(slot, slot.window_start, slot.length) else 0)
 
     def busy_length(self, slot: Slot) -> int:
         """How many of the slot's leading cells some running request needs."""

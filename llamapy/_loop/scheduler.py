@@ -302,7 +302,9 @@ class Scheduler:
             n_logits = 1 if is_last and share else 0
         span = progress.span_at(start)
         encoded = progress.encoded[span] if span else None
-        return Entry(request, slot.seq, start, progress.tokens[start:end], n_logits, is_last, slot.lag, encoded)
+        return Entry(
+            request, slot.seq, start, progress.tokens[start:end], n_logits, is_last, slot.lag, encoded
+        )
 
     def _burst_length(self, shares: dict[Progress, int]) -> int:
         """How many steps this batch may take before Python sees any of its tokens.
@@ -313,7 +315,9 @@ class Scheduler:
             return 1
         steps = 1 + (self.ledger.free_cells - sum(shares.values())) // len(shares)
         for progress, share in shares.items():
-            if not (progress.generating and 0 < share == len(progress.tokens) - self.running[progress].length):
+            if not (
+                progress.generating and 0 < share == len(progress.tokens) - self.running[progress].length
+            ):
                 return 1
             steps = min(steps, progress.tokens_left, self._limits.max_length - len(progress.tokens))
         return max(1, steps)
@@ -331,9 +335,8 @@ def _likely_forks(progress: Progress, slot: Slot, n_matched: int) -> list[int]:
     before_header = len(progress.tokens) - _HEADER
     if isinstance(request, GenerateRequest):
         before_header = max(before_header, slot.length)
-    for placed in progress.spans:  # after a token of text, whose position the engine can confirm
-        if placed.start < before_header <= placed.end:
-            before_header = placed.end + 1
+    if progress.spans:  # a header has none. After a token of text, whose position the engine can confirm.
+        before_header = max(before_header, progress.spans[-1].end + 1)
     latest = slot.checkpoints[-1].length if slot.checkpoints else 0
     if before_header >= max(slot.length, latest + _WORTH_WAITING):
         positions.add(before_header)

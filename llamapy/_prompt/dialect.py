@@ -48,7 +48,9 @@ class _Style:
 
     def _message(self, given: dict[str, Any]) -> dict[str, Any]:
         message, content, reasoning = dict(given), given["content"], reasoning_of(given)
-        if isinstance(content, list) and not self.takes_parts:
+        # Some that take parts from the user print a tool's as a dict.
+        takes_parts = self.needs_parts if message["role"] == "tool" else self.takes_parts
+        if isinstance(content, list) and not takes_parts:
             message["content"] = text_of(content)
         elif isinstance(content, str) and self.needs_parts:
             message["content"] = [{"type": "text", "text": content}]

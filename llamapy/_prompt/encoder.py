@@ -24,7 +24,13 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 class Encoder:
     """A model and its contexts share one. It works while any of them is open."""
 
-    def __init__(self, vocab: VocabHandle, metadata: Mapping[str, str], template: str | None, projection: Projection | None = None) -> None:
+    def __init__(
+        self,
+        vocab: VocabHandle,
+        metadata: Mapping[str, str],
+        template: str | None,
+        projection: Projection | None = None,
+    ) -> None:
         self.vocab, self.projection = vocab, projection
         self.source = metadata.get(_TEMPLATE_KEY) if template is None else template
         self._tool_source = metadata.get(f"{_TEMPLATE_KEY}.tool_use") if template is None else None

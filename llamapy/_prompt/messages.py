@@ -67,7 +67,9 @@ def short_id(seed: object) -> str:
 
 def _without_media(message: Any, index: int, media: list[Medium], slots: dict[tuple[int, int], str]) -> Any:
     content = message.get("content") if isinstance(message, Mapping) else None
-    if not isinstance(content, list | tuple) or (message.get("role") == "tool" and not _is_typed_parts(content)):
+    if not isinstance(content, list | tuple) or (
+        message.get("role") == "tool" and not _is_typed_parts(content)
+    ):
         return message
     for number, part in enumerate(content):
         if parts.is_medium(part):
@@ -115,7 +117,8 @@ def _is_typed_parts(content: Any) -> bool:
         isinstance(content, list | tuple)
         and bool(content)
         and all(
-            isinstance(part, Mapping) and part.get("type") in kinds and part["type"] in part for part in content
+            isinstance(part, Mapping) and part.get("type") in kinds and part["type"] in part
+            for part in content
         )
     )
 

@@ -32,7 +32,8 @@ class ProjectorOptions(TypedDict, total=False):
     mmproj: Annotated[
         str | os.PathLike[str] | bool | None,
         Option(
-            None, "The projector's file, for images and audio. from_pretrained finds it, unless this is False."
+            None,
+            "The projector's file, for images and audio. from_pretrained finds it, unless this is False.",
         ),
     ]
     mmproj_offload: Annotated[bool, Option(True, "Put the projector on the first GPU that has layers.")]
@@ -83,7 +84,8 @@ def _params(device: Backend | None, options: ProjectorOptions) -> "native.mtmd_c
         params.device = device.pointer
     elif device and device.name != local()[0].name:
         raise DeviceError(
-            f"this llama.cpp puts a projector on its first GPU, not on {device.name}; pass mmproj_offload=False"
+            f"this llama.cpp puts a projector on its first GPU, not on {device.name}; "
+            "pass mmproj_offload=False"
         )
     params.n_threads = options["mmproj_threads"] or _host.cores()
     params.image_max_tokens = options["image_max_tokens"] or -1

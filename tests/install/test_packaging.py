@@ -85,7 +85,9 @@ def upstream(tmp_path):
     if engine.route == "conda-forge":
         pytest.skip("this engine's libraries cannot leave their environment")
     shutil.copytree(
-        engine.prefix / "include", folder / "ggml/include", ignore=shutil.ignore_patterns("llama*", "mtmd*", "site")
+        engine.prefix / "include",
+        folder / "ggml/include",
+        ignore=shutil.ignore_patterns("llama*", "mtmd*", "site"),
     )
     for part in ("include", "lib", "tools/mtmd"):
         (folder / part).mkdir(parents=True)

@@ -68,11 +68,12 @@ def test_logits_are_those_of_the_engines_own_helper(seeing, seeing_files, kind, 
     else:
         media = given = [noise(1), noise(2, 120, 70)]
     prompt = "<|im_start|>user\na\n<__media__>\nb\n<__media__>\nc<|im_end|>\n<|im_start|>assistant\n"
-    expected = BareMedia(*seeing_files(kind, architecture), 2048, 1).logits(prompt, *media)
+    expected = BareMedia(*seeing_files(kind, architecture), 4096, 1).logits(prompt, *media)
     model = seeing(kind, architecture)
-    for options in ({}, {"n_batch": 32}):
+    for options in ({"n_ctx": 4096}, {"n_ctx": 4096, "n_batch": 32}):
         assert_close(fresh_logits(model, shown("a", given[0], "b", given[1], "c"), **options), expected)
-    assert np.abs(fresh_logits(model, shown("a", given[1], "b", given[0], "c")) - expected).max() > 0.03
+    swapped = fresh_logits(model, shown("a", given[1], "b", given[0], "c"), n_ctx=4096)
+    assert np.abs(swapped - expected).max() > 0.03
 
 
 def test_a_second_question_evaluates_only_the_new_text(model):
@@ -102,13 +103,18 @@ def test_an_image_is_encoded_once_for_all_users_and_no_other_hits(model):
     assert encodes.count == 2 * n_encoded
 
 
-@pytest.mark.parametrize("options", [{}, {"n_ctx": 160, "n_ubatch": 16}, {"kv_unified": False, "n_seq_max": 4}])
+@pytest.mark.parametrize(
+    "options", [{}, {"n_ctx": 160, "n_ubatch": 16}, {"kv_unified": False, "n_seq_max": 4}]
+)
 def test_requests_at_once_give_what_each_gives_alone(model, options):
     prompts = [shown(noise(seed), "Which?") for seed in (0, 1, 2, 3, 0)] + [user("No image.")]
-    alone = [model.context(**EXACT).generate(prompt, max_tokens=20, **GREEDY).tokens for prompt in prompts]
-    together = model.context(**EXACT, **options).generate_many(prompts * 2, max_tokens=20, **GREEDY)
-    assert [reply.tokens for reply in together] == alone * 2
-    assert len(set(map(tuple, alone))) > 2
+    asked = {"max_tokens": 20, "logprobs": 1, "repeat_penalty": 9, **GREEDY}
+    alone = [model.context(**EXACT).generate(prompt, **asked) for prompt in prompts]
+    together = list(model.context(**EXACT, **options).generate_many(prompts * 2, **asked))
+    assert [reply.tokens for reply in together] == [reply.tokens for reply in alone] * 2
+    scores = np.array([[each.logprob for each in reply.logprobs] for reply in alone + together])
+    assert_close(scores[6:], np.tile(scores[:6], (2, 1)), 0.002)
+    assert np.abs(scores[1:4] - scores[0]).max(axis=1).min() > 0.004  # another image would show
 
 
 def test_other_streams_go_on_during_an_encode(seeing):
@@ -211,7 +217,9 @@ def test_saved_media_and_other_projectors(seeing, seeing_files, tmp_path):
         assert struct.unpack_from("<I", saved.read_bytes(), 8) == (version,)
     with pytest.raises(llamapy.StateError, match="its image cannot be used: this model has no projector"):
         llamapy.Model(model.path).context().load(saved)
-    other = llamapy.Model(model.path, mmproj=tiny_projectors.write(tmp_path / "other.gguf", "idefics3", seed=1))
+    other = llamapy.Model(
+        model.path, mmproj=tiny_projectors.write(tmp_path / "other.gguf", "idefics3", seed=1)
+    )
     assert_close(other.context().load(saved).logits, fresh_logits(other, shown(noise())))
 
 
@@ -222,7 +230,9 @@ def test_every_way_to_ask(seeing):
     expected = context.generate(prompt, **options).tokens
     assert asyncio.run(context.agenerate(prompt, **options)).tokens == expected
     assert model.context(draft="lookup", **EXACT).generate(prompt, **options).tokens == expected
-    watched = context.generate(prompt, logits_processor=lambda ids, row: seen.append(ids.min()) or row, **options)
+    watched = context.generate(
+        prompt, logits_processor=lambda ids, row: seen.append(ids.min()) or row, **options
+    )
     assert (watched.tokens, min(seen) >= 0) == (expected, True)
     assert context.generate(prompt, schema={"enum": ["cat", "dog"]}).parsed in ("cat", "dog")
     logits = fresh_logits(model, prompt)
@@ -237,7 +247,9 @@ def test_a_tools_result_can_be_an_image(seeing):
     call = {"id": "1", "function": {"name": "look", "arguments": {}}}
     history = [*user("Look."), {"role": "assistant", "tool_calls": [call]}]
     history.append({"role": "tool", "tool_call_id": "1", "content": parts("Here:", noise())})
-    tools = [{"name": "look", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}]
+    tools = [
+        {"name": "look", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
+    ]
     assert model.chat_tokens(history, tools).count(-1) == model.chat_tokens(shown(noise())).count(-1) > 0
     reply = model.context().generate(history, tools=tools, tool_choice="required", parallel_tool_calls=False)
     assert [each.name for each in reply.tool_calls] == ["look"]
@@ -272,5 +284,7 @@ def test_a_failed_encode_fails_only_its_request(seeing, monkeypatch):
         raise llamapy.DeviceError("out of memory")
 
     monkeypatch.setattr(model._encoder.projection.projector, "encode", fail)
-    failed, done = context.generate_many([shown(noise()), "a"], max_tokens=9, return_exceptions=True, **GREEDY)
+    failed, done = context.generate_many(
+        [shown(noise()), "a"], max_tokens=9, return_exceptions=True, **GREEDY
+    )
     assert (type(failed), len(done.tokens)) == (llamapy.DeviceError, 9)

@@ -143,7 +143,9 @@ def test_typed_markers_stay_text(seeing):
 
 def test_a_text_model_says_why_it_cannot_see(model, context):
     assert model.modalities == ("text",)
-    with pytest.raises(ValueError, match="the image in message 0 cannot be used: this model has no projector"):
+    with pytest.raises(
+        ValueError, match="the image in message 0 cannot be used: this model has no projector"
+    ):
         context.generate(shown(noise()))
 
 

@@ -80,7 +80,9 @@ def architecture_of(checkpoint: Checkpoint) -> str:
     return stated
 
 
-def _write(checkpoint: Checkpoint, what: _Kind, path: Path, quant: str, name: str, progress: Progress | None) -> None:
+def _write(
+    checkpoint: Checkpoint, what: _Kind, path: Path, quant: str, name: str, progress: Progress | None
+) -> None:
     architecture, describe = what
     with checkpoint.reading():
         writer = gguf.GGUFWriter(path, architecture)

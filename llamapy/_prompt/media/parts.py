@@ -19,7 +19,12 @@ MAX_MEDIA = 256  # in one conversation
 MAX_BYTES = 2**28  # of one file
 
 SLOT = re.compile("\ud803(image|audio)(\\d+)\ud804")
-KINDS: dict[str, Modality] = {"image": "image", "image_url": "image", "audio": "audio", "input_audio": "audio"}
+KINDS: dict[str, Modality] = {
+    "image": "image",
+    "image_url": "image",
+    "audio": "audio",
+    "input_audio": "audio",
+}
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.I)
 

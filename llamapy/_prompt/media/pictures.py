@@ -14,7 +14,8 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 200  # the engine would stretch a thinner strip to gigabytes
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some others are decoded by running a program
+# Some others are decoded by running a program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 
 def pixels(data: bytes, name: str) -> NDArray[np.uint8]:
@@ -25,7 +26,7 @@ def pixels(data: bytes, name: str) -> NDArray[np.uint8]:
 
 
 def as_file(value: Any, name: str) -> bytes:
-    """A PIL image or an array, as a file that is quick to write and read. Raises `TypeError`, `ValueError`."""
+    """A PIL image or an array, as a file that is quick to read. Raises `TypeError`, `ValueError`."""
     if not isinstance(value, Image.Image):
         if not hasattr(value, "__array__"):
             raise TypeError(
@@ -60,7 +61,9 @@ def _check_size(width: int, height: int, name: str) -> None:
 
 def _from_array(array: NDArray[Any], name: str) -> Image.Image:
     if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
-        raise ValueError(f"{name} has the shape {array.shape}, not (height, width) or (height, width, 1 to 4)")
+        raise ValueError(
+            f"{name} has the shape {array.shape}, not (height, width) or (height, width, 1 to 4)"
+        )
     _check_size(array.shape[1], array.shape[0], name)
     white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "fb" else 255
     if array.dtype.kind not in "fbiu" or not 0 <= array.min() <= array.max() <= white:

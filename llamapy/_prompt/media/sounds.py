@@ -21,7 +21,9 @@ def samples(data: bytes, rate: int, name: str) -> NDArray[np.float32]:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             mono = _resampled(file, rate, name)
     except soundfile.LibsndfileError as error:
-        raise ValueError(f"{name} is damaged, or is not WAV, MP3, FLAC or Ogg: {error.error_string}") from None
+        raise ValueError(
+            f"{name} is damaged, or is not WAV, MP3, FLAC or Ogg: {error.error_string}"
+        ) from None
     if not len(mono):
         raise ValueError(f"{name} is empty")
     if not np.isfinite(mono).all():
