@@ -185,6 +185,8 @@ class ContextHandle(Handle[native.llama_context]):
             return True
         # The engine never reuses a shared cell, so shared windows would soon fill their small cache.
         length = native.llama_memory_seq_pos_max(self._memory, source) + 1
+        if not length:  # the whole window is gone. The other layers' cells still serve a checkpoint.
+            return True
         return self.import_state(target, self.export_state(source, True) or b"", length, is_checkpoint=True)
 
     def window_start(self, seq: int) -> float:

@@ -160,3 +160,13 @@ def test_prompts_that_part_anywhere_get_a_fresh_contexts_logits(tiny_file, archi
         )
         held = [*held[-random.integers(1, 3) :], context.sequence().feed(prompts[-1])]
         assert_close(held[-1].logits, fresh_logits(model, prompts[-1], **EXACT))
+
+
+def test_a_checkpoint_serves_a_copy_of_a_sequence_that_has_lost_its_whole_window(tiny_file):
+    model, prompt = llamapy.Model(tiny_file("gemma2")), tokens(60)
+    context = model.context(n_seq_max=4, n_ubatch=16, cache_ram=0)
+    context.generate(prompt, max_tokens=400, **GREEDY)
+    context.generate(tokens(400, 1), max_tokens=1, cache_prompt=False)  # it evicts the end of the first
+    steps, other = Steps(context), [*prompt[:40], 5]
+    assert_close(context.sequence().feed(other).logits, fresh_logits(model, other))
+    assert steps.take() < 20
