@@ -14,6 +14,7 @@ from ._api.model import Model, ModelOptions, estimate
 from ._api.model_tools import convert, quantize
 from ._api.requests import GenerateOptions, Request
 from ._api.sequence import Sequence
+from ._api.store import StoredModel, pull, stored_models
 from ._api.streams import AsyncStream, Stream
 from ._api.vocab import Vocab
 from ._errors import (
@@ -72,6 +73,7 @@ __all__ = [
     "Score",
     "Sequence",
     "StateError",
+    "StoredModel",
     "Stream",
     "TemplateError",
     "Timings",
@@ -85,8 +87,10 @@ __all__ = [
     "devices",
     "engine",
     "estimate",
+    "pull",
     "quantize",
     "serve",
+    "stored_models",
 ]
 
 _logging.getLogger(__name__).addHandler(_logging.NullHandler())

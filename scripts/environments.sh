@@ -47,3 +47,9 @@ test_environment() {
     "$ENVS/$1/bin/python" -c 'import importlib.metadata as m; assert m.version("trl") == "1.20.0"' 2>/dev/null ||
         "$ENVS/$1/bin/python" -m pip install --quiet --no-deps trl==1.20.0 >&2
 }
+
+# The tuned engine, beside PyTorch and Ray, which are too heavy for the tests.
+comparison_environment() {
+    peer_environment && llamapy_environment compare "$TUNED_PREFIX" '[lm-eval]'
+    "$ENVS/compare/bin/python" -m pip install --quiet torch==2.13.0 transformers==5.27.1 accelerate 'ray[data]' >&2
+}

@@ -87,7 +87,8 @@ def speeds(path: Path, rounds: int, streams: list[int], steps: int) -> Iterator[
         task, target = ("model", str(count), str(steps)), 0.95 if count == 1 else 0.9
         for column in COLUMNS:
             rate, ratio = against(partial(bare.survey, *task), partial(ours.survey, *task, column), rounds)
-            yield f"{count} at once, {column}: {rate:,.0f} tokens/s, {ratio:.2f} of the bare loop; target {target}"
+            figures = f"{rate:,.0f} tokens/s, {ratio:.2f} of the bare loop"
+            yield f"{count} at once, {column}: {figures}; target {target}"
     rate, ratio = against(partial(ours.long_prompts, "shared"), partial(ours.long_prompts, "each"), rounds)
     yield f"long prompts, kv_unified=False: {rate:,.0f} tokens/s, {ratio:.2f} of one shared cache"
 

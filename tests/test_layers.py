@@ -10,7 +10,8 @@ from helpers import ROOT
 import llamapy
 
 BASE = {"_errors", "_options", "_files", "_atomic", "_plain", "_tokens", "_state_file", "_host", "_checkout"}
-BASE.add("_spans")
+BASE |= {"_spans", "_extras"}
+FRONT_ENDS = ["server", "langchain", "llama_index", "lm_eval"]
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
     "_library": {"_errors"},
@@ -22,7 +23,9 @@ MAY_IMPORT = {
     "_loop": {*BASE, "_safe", "_reply"},
     "_api": {*BASE, "_safe", "_loading", "_reply", "_prompt", "_loop"},
     "__init__": {*BASE, "_safe", "_loading", "_reply", "_prompt", "_loop", "_api"},
-    "_cli": {"public", "_options"},  # the second only to read what the public options declare
+    **{name: {"public", "_extras", "_adapting"} for name in FRONT_ENDS},
+    "_adapting": {"public"},
+    "_cli": {"public", "server", "_options"},  # the last only to read what the public options declare
     "__main__": {"_cli"},
 }
 FILES = sorted(file.relative_to(ROOT) for file in (ROOT / "llamapy").rglob("*.py"))
@@ -56,4 +59,5 @@ def test_the_check_sees_relative_imports():
 
 
 def test_nothing_is_public_by_accident():
-    assert {name for name in vars(llamapy) if not name.startswith("_")} == {*llamapy.__all__, "native"}
+    found = {name for name in vars(llamapy) if not name.startswith("_")}
+    assert found - {*FRONT_ENDS} == {*llamapy.__all__, "native"}

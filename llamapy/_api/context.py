@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, overload
 
 from typing_extensions import Unpack
 
@@ -20,7 +20,6 @@ from .._prompt.prepare import Prompt, Room, Tokens, prepare, read, read_choice
 from .._safe.context import Memory, with_more
 from .._safe.context_params import CacheOptions, HostMemoryOptions, for_generation
 from .._safe.hooks import Hook, Hooks
-from .._safe.model import ModelHandle
 from .._safe.sampler import check_sampling, stated_defaults, with_defaults
 from .._safe.state_key import StateKey
 from . import many, scoring, sequence
@@ -29,6 +28,9 @@ from .closing import Closing
 from .draft import LoadedModel, check_draft, open_drafter
 from .requests import GenerateOptions, OtherOptions, Request
 from .streams import AsyncStream, Stream
+
+if TYPE_CHECKING:
+    from .model import Model
 
 _T = TypeVar("_T")
 
@@ -65,7 +67,8 @@ class Context(Closing):
     Every method raises `ClosedError` once the context is closed, even in mid-call.
     """
 
-    def __init__(self, model: ModelHandle, encoder: Encoder, options: ContextOptions) -> None:
+    def __init__(self, parent: "Model", encoder: Encoder, options: ContextOptions) -> None:
+        model = parent._handle
         scales = scales_of(options["adapters"], model.identity)
         params = for_generation(model, options)
         hooks = Hooks(options["hooks"]) if options["hooks"] else None
@@ -81,6 +84,7 @@ class Context(Closing):
         self._loop = GenerationLoop(
             handle, encoder.vocab, options["n_threads"], hooks, options, drafter, encoder.embeddings
         )
+        self._parent: Model | None = parent
         self._encoder = encoder
         self._sampling = stated_defaults(model.metadata)
         self._weights = model.identity
@@ -101,6 +105,14 @@ class Context(Closing):
 
     def __repr__(self) -> str:
         return f"<llamapy.Context n_ctx={self.n_ctx}{', closed' if self.closed else ''}>"
+
+    @property
+    def model(self) -> "Model":
+        """The model that opened this context."""
+        parent = self._parent
+        self._loop.check_open()
+        assert parent
+        return parent
 
     @property
     def n_ctx(self) -> int:
@@ -295,13 +307,31 @@ class Context(Closing):
         total = len(prompts) if isinstance(prompts, Sized) else None
         return many.with_bar(results, total) if progress else results
 
-    def score(self, text: Prompt) -> Score:
-        """The log-probability of each token after the first. Raises `ContextFullError`."""
+    def _scored_tokens(self, text: Prompt) -> list[int]:
         self._loop.check_open()
         content = read(self._encoder, text)
-        return scoring.score(self._loop, content.transcript() if isinstance(content, Chat) else content)
+        return content.transcript() if isinstance(content, Chat) else content
 
-    def score_choices(self, prompt: Prompt, choices: Iterable[str | Tokens]) -> list[Score]:
+    def score(self, text: Prompt, *, top: int = 0) -> Score:
+        """The log-probability of each token after the first, and the `top` likeliest in its place.
+
+        Raises `ContextFullError`.
+        """
+        tokens = self._scored_tokens(text)
+        output = scoring.output_for(self._loop, tokens, top)
+        self._loop.complete(output)
+        return scoring.score_of(tokens, output.logprobs, top)
+
+    async def ascore(self, text: Prompt, *, top: int = 0) -> Score:
+        """`score` for asyncio. Cancelling the task stops it."""
+        import asyncio
+
+        tokens = await asyncio.to_thread(self._scored_tokens, text)
+        output = scoring.output_for(self._loop, tokens, top)
+        await self._loop.acomplete(output)
+        return scoring.score_of(tokens, output.logprobs, top)
+
+    def score_choices(self, prompt: Prompt, choices: Iterable[str | Tokens], *, top: int = 0) -> list[Score]:
         """A `Score` for each continuation of `prompt`, of its own tokens only. The prompt is evaluated once.
 
         After messages, a choice is the start of the assistant's reply. Raises `ContextFullError`.
@@ -312,7 +342,7 @@ class Context(Closing):
         content = read(self._encoder, prompt)
         endings = [read_choice(self._encoder, choice, isinstance(content, Chat)) for choice in choices]
         tokens = content.tokens() if isinstance(content, Chat) else content
-        return scoring.score_choices(self._loop, tokens, endings)
+        return scoring.score_choices(self._loop, tokens, endings, top)
 
     def load(self, path: StrPath) -> sequence.Sequence:
         """Restore what `Sequence.save` wrote, recomputing it if its state does not fit this context.
@@ -339,4 +369,5 @@ class Context(Closing):
     def close(self) -> None:
         """Stop all requests, and free the cache."""
         self._loop.close()
+        self._parent = None  # or a closed context would keep the weights
         self._adapters = {}

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from typing_extensions import Self, Unpack
 
 from .._files import StrPath, user_path
-from .._loading import fitting
+from .._loading import fitting, hub_names
 from .._loading.placement import Placement
 from .._loading.progress import ProgressOption, reporting
 from .._options import Option, options_of, resolve, takes
@@ -24,7 +24,7 @@ from .._prompt.tools import Tool
 from .._safe import background
 from .._safe.background import Task
 from .._safe.context import Memory
-from .._safe.context_params import CacheOptions
+from .._safe.context_params import CacheOptions, generates
 from .._safe.gguf_file import GgufFile
 from .._safe.model import ModelHandle
 from .._safe.projector import ProjectorError, ProjectorHandle, has_mtmd
@@ -90,6 +90,7 @@ class Model(LoadedModel):
         self.has_encoder, self.has_decoder = handle.has_encoder, handle.has_decoder
         self.is_recurrent, self.is_hybrid = handle.is_recurrent, handle.is_hybrid
         self.is_diffusion, self.labels = handle.is_diffusion, handle.labels
+        self.generates = generates(handle)
 
     @classmethod
     @takes(ModelOptions)
@@ -102,15 +103,16 @@ class Model(LoadedModel):
         progress: ProgressOption = True,
         **options: Unpack[ModelOptions],
     ) -> Self:
-        """Load from a Hugging Face repository or a folder.
+        """Load from a Hugging Face repository, a folder or a GGUF file.
 
         A repository is "user/repo", "user/repo:QUANT" or its URL. Among GGUF files, `quant` picks by name, by
         default Q4_K_M. Llama, SmolVLM and BERT safetensors are converted to `quant`, by default "f16", once,
         and cached. A projector is loaded too, unless `mmproj` is given. Raises as `Model` does.
         """
-        from .._loading import hub  # slow to import
-
         checked = resolve(ModelOptions, options)  # before a long download
+        if file := hub_names.local_file(repo_or_folder, quant, revision):
+            return cls(file, progress=progress, **options)
+        from .._loading import hub  # slow to import
 
         def open_files(path: Path, projector: Path | None) -> Any:
             if projector:
@@ -162,7 +164,7 @@ class Model(LoadedModel):
     @takes(ContextOptions)
     def context(self, **options: Unpack[ContextOptions]) -> Context:
         """A new context over these weights. Raises `DeviceError` if it does not fit in memory."""
-        return Context(self._handle, self._encoder, resolve(ContextOptions, options))
+        return Context(self, self._encoder, resolve(ContextOptions, options))
 
     @takes(EmbedderOptions)
     def embedder(self, **options: Unpack[EmbedderOptions]) -> Embedder:

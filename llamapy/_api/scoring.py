@@ -9,25 +9,30 @@ import numpy as np
 from .._loop.generation import GenerationLoop
 from .._loop.outputs import EvaluationOutput, ScoreOutput
 from .._loop.requests import EvaluateRequest, Pin, ScoreRequest
-from .._loop.results import Score
+from .._loop.results import Logprob, Score
+from .._loop.sampling import scored
+from .._options import integer
 from .._prompt.prepare import check_fits
-from .._safe.sampler import logprobs_of
 from . import many
 
 
-def score(loop: GenerationLoop, tokens: list[int]) -> Score:
+def score_of(tokens: list[int], found: list[Logprob], top: int) -> Score:
+    logprobs = np.array([each.logprob for each in found], np.float32)
+    return Score(tokens, logprobs, [each.top for each in found] if top else None)
+
+
+def output_for(loop: GenerationLoop, tokens: list[int], top: int) -> ScoreOutput:
     if len(tokens) < 2:
         raise ValueError(f"scoring needs at least 2 tokens, and the text has {len(tokens)}")
     if min(tokens) < 0:
         raise ValueError("an image or a sound has no probability; score_choices scores what follows one")
     check_fits(len(tokens), loop.context.max_length, "text")
-    output = ScoreOutput(ScoreRequest(tokens=tokens[:-1], targets=tokens[1:]))
-    loop.complete(output)
-    return Score(tokens, np.array(output.logprobs, np.float32))
+    return ScoreOutput(ScoreRequest(tokens=tokens[:-1], targets=tokens[1:], n_top=integer("top", top)))
 
 
-def score_choices(loop: GenerationLoop, prompt: list[int], choices: list[list[int]]) -> list[Score]:
+def score_choices(loop: GenerationLoop, prompt: list[int], choices: list[list[int]], top: int) -> list[Score]:
     """The prompt's own logits score each choice's first token. The rest start from the cached prompt."""
+    top = integer("top", top)
     if not prompt:
         raise ValueError("the prompt is empty")
     for index, choice in enumerate(choices):
@@ -38,10 +43,10 @@ def score_choices(loop: GenerationLoop, prompt: list[int], choices: list[list[in
         return []
     evaluated = EvaluationOutput(EvaluateRequest(tokens=prompt, pin=Pin()))
     loop.complete(evaluated)
-    firsts = logprobs_of([choice[0] for choice in choices], evaluated.logits.values)
+    firsts = scored([choice[0] for choice in choices], evaluated.logits.values, top)
 
     def rest_of(choice: list[int]) -> ScoreOutput:
-        return ScoreOutput(ScoreRequest(tokens=prompt + choice[:-1], targets=choice[1:]))
+        return ScoreOutput(ScoreRequest(tokens=prompt + choice[:-1], targets=choice[1:], n_top=top))
 
     scores = []
     with closing(many.in_order(loop, choices, rest_of)) as rests:
@@ -49,7 +54,7 @@ def score_choices(loop: GenerationLoop, prompt: list[int], choices: list[list[in
             if isinstance(rest, Exception):
                 raise rest
             rest.raise_failure()
-            scores.append(Score(choice, np.array([first, *rest.logprobs], np.float32)))
+            scores.append(score_of(choice, [first, *rest.logprobs], top))
     if loop.adapters != evaluated.logits.adapters:  # another thread has changed them in between
-        return score_choices(loop, prompt, choices)
+        return score_choices(loop, prompt, choices, top)
     return scores

@@ -186,7 +186,7 @@ class Sequence(Closing):
         return other
 
     def save(self, path: StrPath) -> None:
-        """Write the tokens, any media and the cached state, atomically, for `Context.load`. Raises `OSError`."""
+        """Write the tokens, media and cached state, atomically, for `Context.load`. Raises `OSError`."""
         target, key = user_path(path), self._context._state_key
         logits, state = Logits(np.empty(0, np.float32), ""), None
         with self._lock:

@@ -13,10 +13,14 @@ from typing import Any, NoReturn
 
 import llamapy
 
-from . import commands, inputs, run
+from . import commands, inputs, run, server, store
 
 _COMMANDS = {
     "run": ("stream a reply to a prompt, or chat", run.declare, run.run),
+    "server": ("serve models to OpenAI's and Anthropic's clients", server.declare, server.serve),
+    "pull": ("download and convert models ahead of time", store.declare_pull, store.pull),
+    "list": ("list the models on disk", store.declare_list, store.list_models),
+    "rm": ("delete models from disk", store.declare_remove, store.remove),
     "embed": ("embed one text per line, as JSON lines", commands.declare_embed, commands.embed),
     "info": ("describe the engine, or a model and its placement", commands.declare_info, commands.info),
     "devices": ("list the devices", inputs.add_workers, commands.devices),
@@ -72,7 +76,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except OSError as error:
         _say(f"{error.strerror}: {error.filename}" if error.filename else error)
         return 1
-    except (llamapy.Error, ValueError, TypeError) as error:
+    except (llamapy.Error, ValueError, TypeError, ModuleNotFoundError) as error:
         _say(error)
         return 1
     return 0

@@ -6,33 +6,22 @@ import argparse
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from contextlib import closing
 
 import llamapy
 
 from . import flags, inputs
+from .tables import mib, table
 
 _LINES_AT_ONCE = 1024
-_MIB = 2**20
-
-
-def _table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _mib(size: int) -> str:
-    return f"{size / _MIB:,.0f} MiB"
 
 
 def devices(arguments: argparse.Namespace) -> None:
     inputs.connect(arguments)
     rows = [
-        (d.name, d.kind, _mib(d.memory_free), _mib(d.memory_total), d.description) for d in llamapy.devices()
+        (d.name, d.kind, mib(d.memory_free), mib(d.memory_total), d.description) for d in llamapy.devices()
     ]
-    _table([("name", "kind", "free", "total", "description"), *rows])
+    table([("name", "kind", "free", "total", "description"), *rows])
 
 
 def declare_info(parser: argparse.ArgumentParser) -> None:
@@ -46,18 +35,19 @@ def info(arguments: argparse.Namespace) -> None:
         print()
         devices(arguments)
         return
-    with inputs.open_model(arguments) as model:
-        _table(
+    with inputs.open_model(arguments.model, arguments) as model:
+        table(
             [
                 ("file", model.path),
                 ("model", model.description),
                 ("parameters", f"{model.n_params:,}"),
-                ("size", _mib(model.size)),
+                ("size", mib(model.size)),
                 ("layers", model.n_layer),
                 ("embedding", model.n_embd),
                 ("heads", f"{model.n_head} ({model.n_head_kv} for keys and values)"),
                 ("trained context", f"{model.n_ctx_train:,} tokens"),
                 ("vocabulary", f"{model.n_vocab:,} tokens ({model.vocab.type})"),
+                ("takes", ", ".join(model.modalities)),
                 ("chat template", "yes" if model.chat_template else "no"),
                 *_reply_format(model),
             ]
@@ -66,7 +56,7 @@ def info(arguments: argparse.Namespace) -> None:
         _engine_info()
         if arguments.metadata:
             print()
-            _table(
+            table(
                 (key, json.dumps(value, ensure_ascii=False)) for key, value in sorted(model.metadata.items())
             )
 
@@ -93,7 +83,7 @@ def _engine_info() -> None:
         "prefix": "installed separately",
         "conda-forge": "conda-forge's build, the slow fallback: no vector instructions and no RPC",
     }[engine.route]
-    _table(
+    table(
         [
             ("llamapy", llamapy.__version__),
             ("llama.cpp", f"{engine.version}, {route}"),
@@ -115,8 +105,8 @@ def declare_embed(parser: argparse.ArgumentParser) -> None:
 
 def embed(arguments: argparse.Namespace) -> None:
     with (
-        inputs.opened(arguments.file) as file,
-        inputs.open_model(arguments) as model,
+        closing(inputs.lines(arguments.file)) as file,
+        inputs.open_model(arguments.model, arguments) as model,
         model.embedder(**flags.given(arguments, llamapy.EmbedderOptions)) as embedder,
     ):
         lines = ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
@@ -173,7 +163,9 @@ def quantize(arguments: argparse.Namespace) -> None:
 
 
 def declare_convert(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="INPUT", help="a folder or hub name of Llama or BERT safetensors")
+    parser.add_argument(
+        "source", metavar="INPUT", help="a folder or hub name of Llama, SmolVLM or BERT safetensors"
+    )
     parser.add_argument("target", metavar="OUTPUT")
     parser.add_argument("-q", "--quant", default="f16", help="(default: f16)")
     parser.add_argument("--revision", help="the repository's branch, tag or commit")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import llamapy
-from llamapy._options import Option, declared
+from llamapy._options import Option, declared, resolve
 
 
 def _words(value: str) -> list[str]:
@@ -60,6 +60,7 @@ _NAMES = {
     "main_gpu": ("-mg", "--main-gpu"),
     "tensor_overrides": ("-ot", "--override-tensor"),
     "n_ctx": ("-c", "--ctx-size"),
+    "n_seq_max": ("-np", "--parallel", "--n-seq-max"),
     "n_threads": ("-t", "--threads"),
     "n_batch": ("-b", "--batch-size"),
     "n_ubatch": ("-ub", "--ubatch-size"),
@@ -76,6 +77,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "tensor_split": {"type": shares, "metavar": "3,1"},
     "main_gpu": {"type": _device, "metavar": "DEVICE"},
     "tensor_overrides": {"type": overrides, "action": _Merge, "metavar": "PATTERN=DEVICE"},
+    "mmproj": {"metavar": "FILE"},
     "stop": {"action": "append", "metavar": "TEXT"},
     "regex": {"metavar": "PATTERN"},
 }
@@ -87,7 +89,7 @@ _TITLES = {
 }
 
 
-def add(parser: argparse.ArgumentParser, options: type, only: tuple[str, ...] = ()) -> None:
+def add(parser: argparse.ArgumentParser, options: type) -> None:
     """Add a flag for each option that a word can express."""
     group = parser.add_argument_group(_TITLES[options])
     for name, option in declared(options).items():
@@ -99,13 +101,21 @@ def add(parser: argparse.ArgumentParser, options: type, only: tuple[str, ...] = 
         elif not settings and (option.choices or {int, float} & set(option.kinds)):
             words = [*option.choices, *["N"] * bool({int, float} & set(option.kinds))]
             settings = {"type": _converter(option), "metavar": "|".join(words)}
-        if settings and (name in only or not only) and name not in ("vocab_only", "logprobs"):
+        if settings and name not in ("vocab_only", "logprobs"):
             text = f"Do not: {option.help}" if option.default is True else option.help
             text += (
                 "" if option.default is None or option.kinds == (bool,) else f" (default: {option.default})"
             )
             group.add_argument(*names, dest=name, default=argparse.SUPPRESS, help=text, **settings)
+            if name == "mmproj":
+                none: dict[str, Any] = {"action": "store_false", "help": "Load no projector."}
+                group.add_argument("--no-mmproj", dest=name, default=argparse.SUPPRESS, **none)
 
 
 def given(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in declared(options)}
+
+
+def check(arguments: argparse.Namespace, options: type) -> None:
+    """Raises `ValueError` for a value out of range."""
+    resolve(options, given(arguments, options))

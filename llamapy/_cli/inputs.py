@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import io
 import json
+import os
 import re
+import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import llamapy
 
@@ -20,59 +20,76 @@ from . import flags
 def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     nargs = "?" if optional else None
     parser.add_argument("model", metavar="MODEL", nargs=nargs, help="a GGUF file, a folder or a hub name")
+    add_loading(parser)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add_choice(parser)
+    add_workers(parser)
+    flags.add(parser, llamapy.ModelOptions)
+
+
+def add_choice(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-q", "--quant", help="which file of a repository, or what to convert to, such as q8_0"
     )
     parser.add_argument("--revision", help="the repository's branch, tag or commit")
-    add_workers(parser)
-    flags.add(parser, llamapy.ModelOptions)
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rpc", metavar="HOST:PORT,...", help="workers to use, after this machine's GPUs")
 
 
+def workers(arguments: argparse.Namespace) -> list[str]:
+    return [address.strip() for address in arguments.rpc.split(",")] if arguments.rpc else []
+
+
 def connect(arguments: argparse.Namespace) -> list[llamapy.Device]:
-    addresses = arguments.rpc.split(",") if arguments.rpc else []
-    return [device for address in addresses for device in llamapy.connect(address.strip())]
+    return [device for address in workers(arguments) for device in llamapy.connect(address)]
 
 
-def open_model(arguments: argparse.Namespace, **extra: Any) -> llamapy.Model:
-    options = extra | flags.given(arguments, llamapy.ModelOptions)
+def pull(source: str, arguments: argparse.Namespace, mmproj: bool) -> Path:
+    bar = sys.stderr.isatty()
+    return llamapy.pull(source, arguments.quant, revision=arguments.revision, mmproj=mmproj, progress=bar)
+
+
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Connects to any workers."""
+    options = flags.given(arguments, llamapy.ModelOptions)
     if connect(arguments):
         options.setdefault("devices", [device for device in llamapy.devices() if device.kind == "gpu"])
-    source, bar = arguments.model, sys.stderr.isatty()
-    is_url = re.match(r"\w+://|(hf|huggingface)\.co/", source)
-    if is_url or not (Path(source).is_file() or source.lower().endswith(".gguf")):
-        return llamapy.Model.from_pretrained(
-            source, arguments.quant, revision=arguments.revision, progress=bar, **options
-        )
-    if arguments.quant or arguments.revision:
-        raise ValueError(
-            f"--quant and --revision choose among a repository's files, but {source} is one file"
-        )
-    return llamapy.Model(source, progress=bar, **options)
+    return options
 
 
-@contextmanager
-def opened(name: str) -> Iterator[TextIO]:
-    """A file, or stdin for "-", as UTF-8 with any BOM dropped and any line ending read as a newline."""
-    try:
-        if name == "-":
-            yield io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig")
-        else:
-            with Path(name).open(encoding="utf-8-sig") as file:
-                yield file
-    except UnicodeDecodeError:
-        raise ValueError(
-            f"{'the input' if name == '-' else name} is not UTF-8 text; save it as UTF-8"
-        ) from None
+def open_model(source: str, arguments: argparse.Namespace, **extra: Any) -> llamapy.Model:
+    options, bar = extra | model_options(arguments), sys.stderr.isatty()
+    return llamapy.Model.from_pretrained(
+        source, arguments.quant, revision=arguments.revision, progress=bar, **options
+    )
+
+
+def lines(name: str) -> Generator[str, None, None]:
+    """Of a UTF-8 file, or of stdin for "-". Any line ending is read as a newline."""
+    refusal = f"{'the input' if name == '-' else name} is not UTF-8 text"
+    with open(0 if name == "-" else name, encoding="utf-8", closefd=name != "-") as file:
+        try:
+            for line in file:
+                if "\0" in line:
+                    raise ValueError(f"{refusal}: it has NUL characters, as UTF-16 does; save it as UTF-8")
+                yield line.replace("\ufeff", "")  # files that were joined each bring a BOM
+        except UnicodeDecodeError:
+            raise ValueError(f"{refusal}; save it as UTF-8") from None
 
 
 def read_text(name: str) -> str:
     """Without the blank lines that editors leave at either end."""
-    with opened(name) as file:
-        return re.sub(r"\A\s*\n", "", file.read().rstrip())
+    return re.sub(r"\A\s*\n", "", "".join(lines(name)).rstrip())
+
+
+def read_piped() -> str:
+    """What a pipe or a file brings to stdin. A terminal or a socket is not waited for."""
+    mode = os.fstat(0).st_mode if sys.stdin else 0
+    return read_text("-") if stat.S_ISFIFO(mode) or stat.S_ISREG(mode) else ""
 
 
 def read_json(value: str) -> Any:

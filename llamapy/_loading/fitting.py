@@ -119,7 +119,7 @@ def choose_layout(
         return replace(layout, n_gpu_layers=count)
     if names_gpus(options):
         raise refusal("not one layer, with room for a context, fits the free memory of the GPUs asked for")
-    return plan(file, {**options, "n_gpu_layers": 0})
+    return plan(file, options | {"n_gpu_layers": 0})
 
 
 def _check_host(what: str, needed: int) -> None:

@@ -17,19 +17,19 @@ from tqdm.auto import tqdm
 
 from .._atomic import atomic
 from .._errors import LoadError
-from .._files import StrPath, cache_folder, missing, user_path
+from .._files import StrPath, missing, user_path
 from .._options import text
 from .._safe.gguf_file import shard_names
 from .._safe.quantize import check_quant
 from . import convert, hub_names
 from .convert.checkpoint import Checkpoint
 from .hub_names import HubName
-from .located import Conversion, Located
+from .located import Conversion, Located, conversions_folder
 from .progress import ProgressOption
 
 _T = TypeVar("_T")
 
-_CHECKPOINT_FILE = re.compile(
+CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|modules)\.json|\d+_\w+/config\.json"
     r"|(preprocessor_config|chat_template)\.json"
     r"|(additional_chat_templates/[^/]+|chat_template)\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -98,7 +98,7 @@ class Source:
         folder = self._get("config.json").parent
         convert.architecture_of(Checkpoint(folder))
         # The weights come last, so that a download which has them all is known to be whole.
-        needed = filter(_CHECKPOINT_FILE.fullmatch, self.files)
+        needed = filter(CHECKPOINT_FILE.fullmatch, self.files)
         self.fetch(sorted(needed, key=lambda name: name.endswith(".safetensors")))
         if self._is_offline:
             self._check_whole(Checkpoint(folder))
@@ -163,7 +163,7 @@ def load(
     located = _locate(found, named.quant)
     opened = open_located(located)
     if isinstance(located, Conversion):
-        with suppress(OSError), atomic(_record_of(named)) as scratch:  # a cache can be read-only
+        with suppress(OSError), atomic(record_of(named)) as scratch:  # a cache can be read-only
             scratch.write_text(located.file.name, "utf-8")
     return opened
 
@@ -220,16 +220,16 @@ def _locate_offline(name: HubName, unreachable: LoadError) -> Located:
     try:
         return _offline(name, unreachable, partial(_locate, quant=name.quant))
     except LoadError:
-        record = _record_of(name)
+        record = record_of(name)
         if record.is_file() and (converted := record.parent / record.read_text("utf-8")).is_file():
             return Located.converted_before(converted)
         raise
 
 
-def _record_of(name: HubName) -> Path:
+def record_of(name: HubName) -> Path:
     """The file that names a repository's latest conversion, which outlives the download."""
     key = hashlib.sha256(repr([name.repository, name.revision, (name.quant or "f16").lower()]).encode())
-    return cache_folder() / "models" / f".{key.hexdigest()[:16]}.latest"
+    return conversions_folder() / f".{key.hexdigest()[:16]}.latest"
 
 
 def _choose_gguf(found: Source, quant: str | None) -> str | None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from .._files import StrPath, user_path
 from .._safe.gguf_file import shard_names
 
 DEFAULT_QUANT = "Q4_K_M"  # as in llama.cpp
@@ -45,6 +48,16 @@ def parse(source: str, quant: str | None, revision: str | None) -> HubName | Non
     return HubName(parts["repository"], parts.get("quant"), parts.get("revision"))
 
 
+def local_file(source: StrPath, quant: str | None, revision: str | None) -> Path | None:
+    """The file that `source` is, if it is one. Raises `ValueError`."""
+    path = user_path(source)
+    if not os.path.isfile(path):  # noqa: PTH113 - Path's raises on a long name
+        return None
+    if quant or revision:
+        raise ValueError(f"quant and revision choose among a repository's files, but {source} is one file")
+    return path
+
+
 def _has_word(name: str, word: str) -> bool:
     return re.search(rf"(?<![a-z0-9])({word})(?![a-z])", name.lower()) is not None
 
@@ -57,12 +70,17 @@ def models_among(files: Iterable[str]) -> list[str]:
         for name in ggufs
         if "mmproj" not in name.lower()
         and not re.search(rf"(^|/)({_HELPER})[-_./]", name.lower())
-        and (
-            not _has_word(name, "imatrix") or _has_word(name, _QUANT)
-        )  # some are named after how they were made
+        # Some models are named after how they were made.
+        and (not _has_word(name, "imatrix") or _has_word(name, _QUANT))
     ]
     # A whole model can have such a word in its name too, but then so do all its quantizations.
     return [name for name in models if not _has_word(name, _HELPER)] or models
+
+
+def quant_of(name: str) -> str | None:
+    """The word of a file's name that says how it is quantized."""
+    words = re.findall(rf"(?i)(?<![a-z0-9])((?:{_QUANT})\w*)", name)
+    return words[-1][0] if words else None
 
 
 def matching(names: list[str], quant: str) -> list[str]:

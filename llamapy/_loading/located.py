@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +16,19 @@ from .convert.checkpoint import Checkpoint
 from .progress import ProgressOption, reporting
 
 _T = TypeVar("_T")
+
+CONVERTED = re.compile(r"(?P<projector>mmproj-)?(?P<name>.+)-(?P<key>[0-9a-f]{16})-(?P<quant>\w+)\.gguf")
+
+
+def conversions_folder() -> Path:
+    return cache_folder() / "models"
+
+
+def conversion_key(checkpoint: Path) -> str:
+    stamps = [
+        (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in Checkpoint(checkpoint).files()
+    ]
+    return hashlib.sha256(repr([convert.VERSION, stamps]).encode()).hexdigest()[:16]
 
 
 class Located:
@@ -37,11 +51,7 @@ class Conversion(Located):
     """Safetensors, whose conversions are cached, and made again if they do not load."""
 
     def __init__(self, folder: Path, name: str, quant: str) -> None:
-        stamps = [
-            (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in Checkpoint(folder).files()
-        ]
-        key = hashlib.sha256(repr([convert.VERSION, stamps]).encode()).hexdigest()[:16]
-        super().__init__(cache_folder() / "models" / f"{name}-{key}-{quant}.gguf")
+        super().__init__(conversions_folder() / f"{name}-{conversion_key(folder)}-{quant}.gguf")
         self._folder, self._name, self._quant = folder, name, quant
 
     def projector(self, progress: ProgressOption) -> Path | None:
@@ -61,10 +71,8 @@ class Conversion(Located):
             try:
                 return open_file(self.file)
             except LoadError:
-                if fitting.is_loadable(
-                    self.file
-                ):  # so the fault is in the options, or the user has cancelled
-                    raise
+                if fitting.is_loadable(self.file):
+                    raise  # the fault is in the options, or the user has cancelled
         self.file.parent.mkdir(parents=True, exist_ok=True)
         with reporting(progress, f"Converting {self._name}") as report:
             convert.convert(self._folder, self.file, self._quant, self._name, report)

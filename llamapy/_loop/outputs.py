@@ -70,7 +70,7 @@ class EvaluationOutput(RequestOutput):
 class ScoreOutput(RequestOutput):
     def __init__(self, request: ScoreRequest) -> None:
         super().__init__(request)
-        self.logprobs: list[float] = []
+        self.logprobs: list[Logprob] = []
         self._n_targets = len(request.targets)
         if not request.targets:
             self.finish()
@@ -198,6 +198,7 @@ class GenerationOutput(RequestOutput):
             parsed=None,
             tool_calls=chunks[-1].tool_calls if chunks else [],
             reasoning="".join(chunk.reasoning for chunk in chunks) or None,
+            stop_string=self._parser.stop_string if chunks and chunks[-1].finish_reason else None,
         )
 
     def _timings(self) -> Timings:

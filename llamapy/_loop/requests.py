@@ -66,6 +66,7 @@ class ScoreRequest(LoopRequest):
     """Wants the log-probabilities of `targets`. The last follows the last token, and so on backwards."""
 
     targets: list[int]
+    n_top: int = 0  # likeliest tokens to report beside each
 
     @property
     def first_scored(self) -> int:

@@ -68,7 +68,8 @@ class Chunk:
 class Completion(Generic[Parsed]):
     """A whole reply. `tokens` include those of a stop string, but not the token that ends a generation.
 
-    `parsed` is the value of a reply to a `schema`, and None if that was cut short.
+    `parsed` is the value of a reply to a `schema`, and None if that was cut short. `stop_string` is the one
+    that ended the reply, if any did.
     """
 
     text: str
@@ -80,6 +81,7 @@ class Completion(Generic[Parsed]):
     parsed: Parsed
     tool_calls: list[ToolCall]
     reasoning: str | None
+    stop_string: str | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -97,10 +99,14 @@ class Completion(Generic[Parsed]):
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """The log-probability of each token, given all before it. The first token of a whole text has none."""
+    """The log-probability of each token, given all before it. The first token of a whole text has none.
+
+    `top` has the likeliest tokens in the place of each, best first, if they were asked for.
+    """
 
     tokens: list[int] = field(repr=False)
     logprobs: NDArray[np.float32]
+    top: list[dict[int, float]] | None = field(default=None, repr=False)
 
     @property
     def perplexity(self) -> float:

@@ -9,13 +9,12 @@ from .._safe.batch import MAX_STEPS, BatchHandle, Segment
 from .._safe.context import ContextHandle
 from .._safe.context_params import SCORED_ROWS, HostMemoryOptions
 from .._safe.hooks import Hooks
-from .._safe.sampler import logprobs_of
 from .._safe.vocab import VocabHandle
 from .._spans import Span
 from .drafting import Drafter, fill_drafts
 from .lane import Lane
 from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, LoopRequest, ScoreRequest
-from .sampling import RequestSampler
+from .sampling import RequestSampler, scored
 from .step import (
     Copy,
     Edit,
@@ -218,7 +217,9 @@ class Runner:
         if isinstance(request, ScoreRequest):
             end = entry.start + len(entry.tokens) - request.first_scored
             rows = enumerate(request.targets[end - entry.n_logits : end], row + 1 - entry.n_logits)
-            result.scores = [logprobs_of([target], self._context.logits(index))[0] for index, target in rows]
+            result.scores = [
+                scored([target], self._context.logits(index), request.n_top)[0] for index, target in rows
+            ]
         else:
             result.logits = Logits(self._context.logits(row), self.adapters)
             result.state = self._exported(entry)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .._errors import Error
 from .._safe.context import ContextHandle
-from .._safe.sampler import NO_TOKEN, SamplerHandle
+from .._safe.sampler import NO_TOKEN, SamplerHandle, logprobs_of
 from .._safe.vocab import VocabHandle
 from .._spans import text_tokens
 from .requests import GenerateRequest
@@ -82,3 +82,16 @@ class RequestSampler:
                 ends_reply = self._guide.complete
             self.tokens += tokens
             samples.append(Sample(tokens, Logprob(token, *logprobs[index]) if logprobs else None, ends_reply))
+
+
+def scored(tokens: list[int], logits: NDArray[np.float32], n_top: int) -> list[Logprob]:
+    """Each token's log-probability under one row of logits. Raises `Error`."""
+    best: list[int] = []
+    if n_top == 1:
+        best = [int(logits.argmax())]
+    elif n_top:
+        unordered = np.argpartition(logits, -min(n_top, len(logits)))[-n_top:]
+        best = unordered[np.argsort(-logits[unordered], kind="stable")].tolist()
+    values = logprobs_of(tokens + best, logits)
+    top = dict(zip(best, values[len(tokens) :], strict=True))
+    return [Logprob(token, value, top.copy()) for token, value in zip(tokens, values, strict=False)]

@@ -139,7 +139,7 @@ class Result:
     samples: list[Sample] = field(default_factory=list)
     logits: Logits | None = None
     state: bytearray | None = None
-    scores: Sequence[float] = ()
+    scores: Sequence[Logprob] = ()
     n_drafted: int = 0
     n_accepted: int = 0
     error: BaseException | None = None

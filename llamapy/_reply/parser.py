@@ -54,6 +54,7 @@ class ReplyParser:
         self.in_thought = False
         self.n_calls = 0  # with those in a thought, which may yet turn out to be only that
         self.stopped = False
+        self.stop_string: str | None = None
         self._reading = self._read()
         self._advance("")
 
@@ -115,8 +116,8 @@ class ReplyParser:
             else:
                 self._cursor.feed(text)
                 next(self._reading, None)
-        except Stopped:
-            self.stopped = True
+        except Stopped as stopped:
+            self.stopped, self.stop_string = True, stopped.args[0]
 
     def _read(self) -> Reading[None]:
         place: Place | None = self._syntax.start

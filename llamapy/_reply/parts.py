@@ -10,7 +10,7 @@ from .symbols import Symbols
 
 
 class Stopped(Exception):
-    """The text has reached a stop string."""
+    """The text has reached a stop string, which is the argument."""
 
 
 class Parts:
@@ -60,7 +60,7 @@ class Parts:
         text, stop, _ = self._scanner.feed(text)
         self._add_text(text)
         if stop:
-            raise Stopped
+            raise Stopped(stop)
 
     def drop_space(self) -> None:
         """The white space at the end of the text so far was the format's."""

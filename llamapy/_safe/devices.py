@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from .. import native
+from .. import _host, native
 from . import process
 
 if TYPE_CHECKING:
@@ -83,7 +83,9 @@ class Backend:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         native.ggml_backend_dev_memory(self.pointer, free, total)
         description = _text(native.ggml_backend_dev_description(self.pointer)).strip()
-        return Device(self.name, description, self.kind, free.value, total.value)
+        # The engine calls all of main memory free.
+        available = min(free.value, _host.available_memory()) if self.kind == "cpu" else free.value
+        return Device(self.name, description, self.kind, available, total.value)
 
 
 def _text(value: bytes | None) -> str:

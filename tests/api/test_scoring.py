@@ -1,5 +1,8 @@
+import asyncio
+
+import numpy as np
 import pytest
-from helpers import ARCHITECTURES, Steps, assert_close, tokens, user
+from helpers import ARCHITECTURES, Steps, assert_close, fresh_logits, tokens, user
 
 import llamapy
 
@@ -42,3 +45,19 @@ def test_bad_choices(context):
 def test_a_conversation_is_scored_without_a_further_turn(model, context):
     score = context.score([*user("a"), {"role": "assistant", "content": "b"}])
     assert model.detokenize(score.tokens, special=True).endswith("assistant\nb<|im_end|>\n")
+
+
+@pytest.mark.parametrize("top", [1, 3, 10**6])
+def test_the_likeliest_tokens_beside_each(model, context, top):
+    text = tokens(80)
+    score = context.score(text, top=top)
+    (choice,) = context.score_choices(text[:70], [text[70:]], top=top)
+    logits = fresh_logits(model, text[:70])
+    best = np.argsort(-logits)[:top]
+    for found in (score.top[69], choice.top[0]):
+        assert (len(found), list(found)[:3]) == (len(best), best[:3].tolist())
+        assert_close(list(found.values()), logits[best] - np.log(np.exp(logits).sum()))
+    assert (len(score.top), len(choice.top), context.score(text).top) == (79, 10, None)
+    assert_close(asyncio.run(context.ascore(text)).logprobs, score.logprobs)
+    with pytest.raises(ValueError, match="top must be from 0"):
+        context.score(text, top=-1)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llamapy._loop.requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, Pin, ScoreRequest
 from llamapy._loop.scheduler import Scheduler
-from llamapy._loop.step import Copy, Limits, Restore, Result, Rewind, Sample, Save, StepResult, Trim
+from llamapy._loop.step import Copy, Entry, Limits, Restore, Result, Rewind, Sample, Save, StepResult, Trim
 
 
 @dataclasses.dataclass(eq=False)
@@ -219,7 +219,7 @@ def test_a_step_is_plain_data():
     request = simulation.add(generate([1, 2, 4]))
     step = simulation.step()
     assert step.edits == [Copy(seq=1, source=0), Trim(seq=1, length=2)]
-    assert step.entries == [(request, 1, 2, [4], 1, True)]
+    assert step.entries == [Entry(request, 1, 2, [4], 1, True)]
     assert step.started == {request: 2}
 
 
@@ -228,7 +228,7 @@ def test_a_step_may_yield_several_tokens_for_a_request():
     scheduler.add(request)
     result = Result(cached=[1, 5, 6], samples=[Sample([5]), Sample([6]), Sample([7, 8])])
     scheduler.update(scheduler.schedule(), StepResult({request: result}))
-    assert scheduler.schedule().entries == [(request, 0, 3, [7, 8], 1, True)]
+    assert scheduler.schedule().entries == [Entry(request, 0, 3, [7, 8], 1, True)]
 
 
 def test_bursts_come_only_when_every_request_is_generating():

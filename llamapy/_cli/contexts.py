@@ -1,0 +1,53 @@
+"""From flags to a model and a context over it, for the commands that generate."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import llamapy
+
+from . import flags, inputs
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chat-template-file", metavar="FILE", help="Jinja to use in place of the model's")
+    parser.add_argument("--lora", action="append", default=[], metavar="FILE", help="a LoRA adapter")
+    parser.add_argument(
+        "--lora-scaled", action="append", default=[], metavar="FILE:SCALE", help="an adapter with its scale"
+    )
+    parser.add_argument(
+        "-md", "--model-draft", metavar="MODEL", help="a smaller model that drafts for this one"
+    )
+    flags.add(parser, llamapy.ContextOptions)
+
+
+def settle(arguments: argparse.Namespace) -> None:
+    """Read and check what can be before a long load."""
+    arguments.scales = dict.fromkeys(arguments.lora, 1.0) | dict(map(_scaled, arguments.lora_scaled))
+    if arguments.chat_template_file:
+        arguments.chat_template = inputs.read_text(arguments.chat_template_file)
+    if arguments.model_draft and "draft" in arguments:
+        raise ValueError("give --draft or --model-draft, not both")
+    flags.check(arguments, llamapy.ModelOptions)
+    flags.check(arguments, llamapy.ContextOptions)
+
+
+def _scaled(value: str) -> tuple[str, float]:
+    path, _, scale = value.rpartition(":")
+    try:
+        return path, float(scale)
+    except ValueError:
+        raise ValueError(f"--lora-scaled takes FILE:SCALE, not {value!r}") from None
+
+
+def open_model(source: str, arguments: argparse.Namespace) -> llamapy.Model:
+    return inputs.open_model(source, arguments, fit_ctx=getattr(arguments, "n_ctx", None))
+
+
+def open_context(model: llamapy.Model, arguments: argparse.Namespace) -> llamapy.Context:
+    options: dict[str, Any] = flags.given(arguments, llamapy.ContextOptions)
+    options["adapters"] = {model.adapter(path): scale for path, scale in arguments.scales.items()}
+    if arguments.model_draft:
+        options["draft"] = llamapy.Model.from_pretrained(arguments.model_draft, mmproj=False, progress=False)
+    return model.context(**options)

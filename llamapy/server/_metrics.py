@@ -1,0 +1,51 @@
+"""What /metrics reports. Its labels are only routes, statuses and the names of the served models."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from ._backend import Runner, Vectors
+from ._generation import Piece, Started
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class Metrics:
+    def __init__(self, runners: Mapping[str, Runner], n_open: Mapping[str, int]) -> None:
+        self.registry = CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "llamapy", "registry": self.registry}
+        labels = ["route", "model", "status"]
+        self.requests = Counter("requests", "Requests that ended. 499 is a client that left.", labels, **own)
+        self._tokens = Counter("tokens", "Tokens of prompts and of whole replies.", ["model", "kind"], **own)
+        self._first = Histogram(
+            "first_token_seconds", "To a stream's first token.", ["model"], buckets=_SECONDS, **own
+        )
+        self.seconds = Histogram("request_seconds", "To a request's end.", ["model"], buckets=_SECONDS, **own)
+        opened = Gauge("open_requests", "Requests that run or wait.", ["model"], **own)
+        ready = Gauge("model_ready", "Whether the model is loaded.", ["model"], **own)
+        restarts = Gauge("model_restarts", "How often its process has died.", ["model"], **own)
+
+        def watch(name: str, runner: Runner) -> None:
+            opened.labels(name).set_function(lambda: n_open[name])
+            ready.labels(name).set_function(lambda: runner.state == "ready")
+            restarts.labels(name).set_function(lambda: runner.restarts)
+
+        for name, runner in runners.items():
+            watch(name, runner)
+
+    def first_token(self, model: str, since: float) -> None:
+        self._first.labels(model).observe(time.monotonic() - since)
+
+    def count(self, model: str, result: Any) -> None:
+        if isinstance(result, Started):
+            self._tokens.labels(model, "prompt").inc(result.prompt_tokens)
+        elif isinstance(result, Vectors):
+            self._tokens.labels(model, "embedded").inc(result.n_tokens)
+        elif isinstance(result, list) and result and isinstance(result[0], Piece):
+            for usage in (piece.ending.usage for piece in result if piece.ending):
+                self._tokens.labels(model, "cached").inc(usage.cached_tokens)
+                self._tokens.labels(model, "completion").inc(usage.completion_tokens)

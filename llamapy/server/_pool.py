@@ -1,0 +1,203 @@
+"""Keeps each model's process: loads it when asked for, starts it again if it dies, and unloads it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any
+
+from ._backend import Job, State
+from ._child import STALE, Load, Loaded, Recipe
+from ._process import Process, Ticket
+from ._refusal import Refusal, logger, unavailable
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.5, 8  # seconds before a start that follows a failure
+_SOUND = 60  # seconds of life after which earlier failures are forgotten
+
+
+class Pool:
+    """Models load one at a time, so each sees the memory that the last has taken."""
+
+    def __init__(self, recipes: Mapping[str, Recipe], max_loaded: int | None, idle: float) -> None:
+        self.models = {name: Hosted(name, recipe, self) for name, recipe in recipes.items()}
+        self.idle = idle or math.inf
+        self.loading = asyncio.Lock()
+        self._max_loaded = max_loaded or len(recipes)
+        self._supervisors: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        self._supervisors = [asyncio.create_task(model.supervise()) for model in self.models.values()]
+
+    async def close(self) -> None:
+        for task in self._supervisors:
+            task.cancel()
+        await asyncio.wait(self._supervisors)
+
+    def loaded(self) -> list[Hosted]:
+        """In the order to unload them: the idle ones first, and the longest unused first."""
+        found = (model for model in self.models.values() if model.is_loaded)
+        return sorted(found, key=lambda model: (model.is_busy, model.last_used))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.loaded()) >= self._max_loaded
+
+
+class Hosted:
+    """One model. Only `supervise` starts and stops its process."""
+
+    def __init__(self, name: str, recipe: Recipe, pool: Pool) -> None:
+        self.state: State = "unloaded"
+        self.restarts = 0
+        self.last_used = time.monotonic()
+        self._name, self._recipe, self._pool = name, recipe, pool
+        self._process: Process | None = None  # while it holds memory
+        self._waiting: dict[Ticket, None] = {}
+        self._changed = asyncio.Event()
+        self._unloaded = asyncio.Event()
+        self._is_leaving = False  # it ends the jobs that it has, and takes no more
+        self._is_closed = False
+        self._failures = 0
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._process is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._process and self._process.tickets)
+
+    async def run(self, job: Job) -> AsyncGenerator[Any, None]:
+        ticket, self.last_used = Ticket(job), time.monotonic()
+        if self._is_closed:
+            raise unavailable("the server is stopping")
+        if self._process and self.state == "ready" and not self._is_leaving:
+            self._process.submit(ticket)
+        else:
+            self._waiting[ticket] = None
+            self._changed.set()
+        try:
+            while (result := await ticket.results.get()) is not None:
+                if isinstance(result, Refusal):
+                    raise result
+                yield result
+        finally:
+            self._waiting.pop(ticket, None)
+            ticket.cancel()
+
+    async def unload(self) -> None:
+        self._is_leaving = True
+        self._unloaded.clear()
+        self._changed.set()
+        await self._unloaded.wait()
+
+    async def supervise(self) -> None:
+        try:
+            while True:
+                while not (self._waiting or self._comes_back()):
+                    await self._change()
+                if self._failures:
+                    await asyncio.sleep(min(_FIRST_DELAY * 2 ** min(self._failures - 1, 10), _LONGEST_DELAY))
+                await self._live()
+        finally:
+            self._is_closed = True
+            self._fail(self._waiting, "the server is stopping")
+
+    def _on_change(self) -> None:
+        if self._process and self._process.status is None:  # its last job has ended
+            self.last_used = time.monotonic()
+        self._changed.set()
+
+    def _comes_back(self) -> bool:
+        """A model that has died is started again unasked, until it would have been unloaded anyway."""
+        if self.state != "down" or not self.restarts:
+            return False
+        if self._seconds_left() <= 0:
+            self.state = "unloaded"
+        return self.state == "down"
+
+    async def _live(self) -> None:
+        """One attempt to load, and all that follows from it."""
+        try:
+            async with self._pool.loading:
+                asking = list(self._waiting)  # those that come later get an attempt of their own
+                process = await self._load(asking)
+            if process:
+                await self._serve(process)
+        finally:
+            if process := self._process:
+                await process.stop()
+                self._fail(process.tickets.values(), "the server is stopping")
+            self._process, self._is_leaving = None, False
+            self._unloaded.set()
+
+    async def _load(self, asking: list[Ticket]) -> Process | None:
+        """Only a request can push another model out. A restart cannot."""
+        pool = self._pool
+        if pool.is_full and not asking:
+            self.state = "unloaded"
+            return None
+        self.state = "down" if self.state == "down" else "loading"
+        while pool.is_full:
+            await pool.loaded()[0].unload()
+        while True:
+            others = pool.loaded() if asking else []
+            process = self._process = Process(self._on_change)
+            level = logging.getLogger("llamapy").level or logging.ERROR
+            loaded = await process.start(Load(self._recipe, any(not each.is_busy for each in others), level))
+            if loaded == Loaded():
+                return process
+            await process.stop()
+            self._process = None
+            if not (loaded.lacks_room and others):
+                break
+            for other in pool.loaded()[:1]:
+                await other.unload()
+        self.state, self._failures = "down", self._failures + 1
+        logger.error("%s cannot be loaded: %s", self._name, loaded.problem)
+        self._fail(asking, f"{self._name} cannot be loaded: {loaded.problem}")
+        return None
+
+    async def _serve(self, process: Process) -> None:
+        self.state, born = "ready", time.monotonic()
+        logger.info("%s is loaded", self._name)
+        waiting, self._waiting = self._waiting, {}
+        for ticket in waiting:
+            process.submit(ticket)
+        while process.status is None and (process.tickets or self._is_wanted()):
+            await self._change(math.inf if process.tickets else self._seconds_left())
+        if process.status is None:
+            self.state, self._failures = "unloaded", 0
+            logger.info("%s is unloaded", self._name)
+            return
+        self.state, self.restarts = "down", self.restarts + 1
+        self._failures = 1 + (self._failures if time.monotonic() - born < _SOUND else 0)
+        problem = f"the process of {self._name} died ({process.cause_of_death}), and is being started again"
+        logger.error("%s", problem)
+        tickets, process.tickets = process.tickets.values(), {}
+        self._waiting |= {
+            ticket: None for ticket in tickets if process.status == STALE and not ticket.has_begun
+        }
+        self._fail([ticket for ticket in tickets if ticket not in self._waiting], problem)
+
+    def _is_wanted(self) -> bool:
+        return not self._is_leaving and self._seconds_left() > 0
+
+    def _seconds_left(self) -> float:
+        return self.last_used + self._pool.idle - time.monotonic()
+
+    async def _change(self, seconds: float = math.inf) -> None:
+        self._changed.clear()
+        timer = asyncio.get_running_loop().call_later(min(seconds, 3600), self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            timer.cancel()
+
+    def _fail(self, tickets: Iterable[Ticket], problem: str) -> None:
+        for ticket in list(tickets):
+            self._waiting.pop(ticket, None)
+            ticket.results.put_nowait(unavailable(problem))

@@ -1,0 +1,113 @@
+"""The server's end of a model's process."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._backend import Job
+from ._child import LENGTH, LOADING, Load, Loaded, frame
+from ._refusal import Refusal
+
+# It imports what the server does, and nothing from the folder that it happens to start in.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from llamapy.server._child import main; main()"
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A job on its way. Its results end with None or a `Refusal`."""
+
+    job: Job
+    results: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
+    cancel: Callable[[], None] = lambda: None
+    has_begun: bool = False
+
+
+class Process:
+    """`on_change` is called when its last job ends, and when it dies."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.tickets: dict[int, Ticket] = {}
+        self.status: int | None = None  # once it has ended
+        self._on_change = on_change
+        self._numbers = itertools.count(LOADING + 1)
+        self._process: asyncio.subprocess.Process | None = None
+        self._reading: asyncio.Task[None] | None = None
+
+    @property
+    def cause_of_death(self) -> str:
+        status = self.status or 0
+        return (signal.strsignal(-status) or "a signal") if status < 0 else f"exit status {status}"
+
+    async def start(self, load: Load) -> Loaded:
+        pipe = asyncio.subprocess.PIPE
+        offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # so that no request can start a download
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                sys.executable, "-c", _PROGRAM, *sys.path, stdin=pipe, stdout=pipe, env=offline, limit=2**20
+            )
+        except OSError as error:
+            return Loaded(f"its process cannot start: {error}")
+        self._send(LOADING, load)
+        if message := await self._receive():
+            self._reading = asyncio.create_task(self._read())
+            loaded: Loaded = message[1]
+            return loaded
+        self.status = await self._process.wait()
+        return Loaded(f"its process died ({self.cause_of_death})")
+
+    def submit(self, ticket: Ticket) -> None:
+        number = next(self._numbers)
+
+        def cancel() -> None:
+            if number in self.tickets:
+                self._send(number, None)
+                self._forget(number)
+
+        self.tickets[number], ticket.cancel = ticket, cancel
+        self._send(number, ticket.job)
+
+    async def stop(self) -> None:
+        """Returns when its memory is free."""
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await (self._reading or self._process.communicate())
+
+    def _send(self, number: int, message: Any) -> None:
+        assert self._process and self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(frame(number, message))
+
+    async def _receive(self) -> Any:
+        assert self._process and self._process.stdout
+        try:
+            (size,) = LENGTH.unpack(await self._process.stdout.readexactly(LENGTH.size))
+            return pickle.loads(await self._process.stdout.readexactly(size))
+        except asyncio.IncompleteReadError:
+            return None
+
+    async def _read(self) -> None:
+        assert self._process
+        while message := await self._receive():
+            number, result = message
+            if ticket := self.tickets.get(number):
+                ticket.has_begun = True
+                ticket.results.put_nowait(result)
+                if result is None or isinstance(result, Refusal):
+                    self._forget(number)
+        self.status = await self._process.wait()
+        self._on_change()
+
+    def _forget(self, number: int) -> None:
+        del self.tickets[number]
+        if not self.tickets:
+            self._on_change()
