@@ -43,7 +43,11 @@ test_environment() {
         tuned) peer_environment && llamapy_environment tuned "$TUNED_PREFIX" '[test]' ;;
         *) echo "unknown engine $1: choose fallback or tuned" >&2 && exit 2 ;;
     esac
-    # Only for its chat templates. Its dependencies would bring PyTorch.
+    chat_templates "$1"
+}
+
+# The tests read trl's. Its dependencies would bring PyTorch.
+chat_templates() {
     "$ENVS/$1/bin/python" -c 'import importlib.metadata as m; assert m.version("trl") == "1.20.0"' 2>/dev/null ||
         "$ENVS/$1/bin/python" -m pip install --quiet --no-deps trl==1.20.0 >&2
 }
@@ -51,5 +55,7 @@ test_environment() {
 # The tuned engine, beside PyTorch and Ray, which are too heavy for the tests.
 comparison_environment() {
     peer_environment && llamapy_environment compare "$TUNED_PREFIX" '[lm-eval]'
-    "$ENVS/compare/bin/python" -m pip install --quiet torch==2.13.0 transformers==5.27.1 accelerate 'ray[data]' >&2
+    "$ENVS/compare/bin/python" -m pip install --quiet torch==2.13.0 transformers==5.27.1 accelerate 'ray[data]' \
+        hypothesis pytest pytest-asyncio pytest-timeout >&2
+    chat_templates compare
 }

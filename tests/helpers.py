@@ -69,7 +69,7 @@ def tokens(count, seed=0):
 
 def run(*command, status=0, timeout=590, env=None, **options):
     environment = os.environ | (env or {})
-    options = {"encoding": "utf-8"} | options
+    options = {"encoding": "utf-8"} | ({} if "input" in options else {"stdin": subprocess.DEVNULL}) | options
     done = subprocess.run(
         list(map(str, command)), capture_output=True, timeout=timeout, env=environment, **options
     )
@@ -198,8 +198,8 @@ def finish(stream):
 class Worker:
     """A real `llamapy worker` on a free loopback port."""
 
-    def __init__(self, *arguments, env=None):
-        command = [sys.executable, "-m", "llamapy", "worker", "--port", "0", "--threads", "1", *arguments]
+    def __init__(self, *arguments, env=None, port="0"):
+        command = [sys.executable, "-m", "llamapy", "worker", "--port", port, "--threads", "1", *arguments]
         self.process = subprocess.Popen(
             command,
             stdout=subprocess.DEVNULL,

@@ -16,9 +16,10 @@ SHOWS = {
     "tools": "weather {'city': 'Oslo'}",
     "two_conversations": "Rome",
 }
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/ray_batch.py"})  # see tests/heavy
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "examples").glob("*.py")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_example(request, file, path, adapter_paths):
     if file.stem == "split":
         request.getfixturevalue("rpc")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,7 +39,13 @@ class Process:
     def _start(self) -> None:
         pipe, folder = subprocess.PIPE, Path(__file__).parent  # where no checkout shadows the release
         self._process = subprocess.Popen(
-            self._command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, cwd=folder.parent
+            self._command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=self._log,
+            text=True,
+            cwd=folder.parent,
+            start_new_session=True,
         )
         self._process.stdout.readline()  # it has loaded its model
 
@@ -54,7 +62,7 @@ class Process:
 
     def stop(self) -> None:
         if self._process:
-            self._process.kill()
+            os.killpg(self._process.pid, signal.SIGKILL)  # with any server that it has started
             self._process.wait()
             self._process = None
 
@@ -97,7 +105,8 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
         """For each set, the median of its rounds' ratios."""
         by_set = defaultdict(list)
         for (number, turn), speed in speeds[contender].items():
-            by_set[number].append(speed / speeds[baseline][number, turn])
+            if (number, turn) in speeds[baseline]:  # a guest plays only some
+                by_set[number].append(speed / speeds[baseline][number, turn])
         return [median(rounds) for rounds in by_set.values()]
 
     def ratio(contender: str, baseline: str) -> float:
@@ -107,7 +116,7 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     for contender, rows in results.items():
         seconds, (count, _) = median(seconds for _, seconds in rows.values()), rows[max(rows)]
         figure = seconds if case.unit == "s" else median(speeds[contender].values())
-        line = f"  {contender:34}{figure:8.1f} {case.unit:9}{summary(ratios(contender, case.regulars[0]))}"
+        line = f"  {contender:34}{figure:8.2f} {case.unit:10}{summary(ratios(contender, case.regulars[0]))}"
         if name == "schema" and contender != BARE:
             each, tokens = 1000 * seconds / work.OBJECTS, count / work.OBJECTS
             line += f"  {each:.0f} ms and {tokens:.0f} tokens per object"
@@ -142,7 +151,9 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
     for name, case in CASES.items():
         if name in arguments.cases:
             found = report(name, measure(name, processes, arguments.sets or case.sets), missed)
-            ratios |= {case.title: found} if BARE in case.regulars and found else {}
+            ratios |= {case.title: found} if RELEASE in case.regulars and BARE in case.regulars else {}
+            for contender in (OURS, PEER, SERVER) if name == "served" else ():
+                print(f"  {contender}: {processes[contender].ask('first_token')[0]:.2f} s to the first token")
     if "overhead" in arguments.cases:
         early, late = processes[OURS].ask("overhead")[0]
         print(f"\nPython's time per token\n  {early:.0f} us from token 10, {late:.0f} us up to token 2,000")
@@ -174,6 +185,11 @@ def main() -> int:
     setup = replace(setup, toy=str(shaped_models.write(Path(folder.name, "toy.gguf"), "toy")))
     if any(name.startswith("draft_") for name in arguments.cases):
         setup = replace(setup, large_model=path("HuggingFaceTB/SmolLM2-360M-Instruct", "q8_0"))
+    if "see" in arguments.cases:
+        seeing = llamapy.convert("HuggingFaceTB/SmolVLM-256M-Instruct", Path(folder.name, "seeing.gguf"))
+        setup = replace(
+            setup, seeing_model=str(seeing), projector=str(seeing.with_name("mmproj-seeing.gguf"))
+        )
     print(
         f"llama.cpp {llamapy.engine().version}, {llamapy.devices()[-1].description}, {setup.threads} threads"
     )

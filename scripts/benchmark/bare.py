@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import io
 import os
 from typing import Any
+
+import numpy as np
+from bare_media import BareMedia
+from PIL import Image
 
 import llamapy
 from llamapy import native
@@ -93,6 +98,14 @@ class Bare:
         prompts = [self._cached[key]] * int(streams)
         n_cached = 0 if is_new else len(prompts[0]) - 1
         return self._loop(len(prompts), model, key).run(prompts, passages.REPLY_TOKENS, n_cached)
+
+    @functools.cached_property
+    def _seeing(self) -> BareMedia:
+        return BareMedia(self._setup.seeing_model, self._setup.projector, work.N_CTX, self._setup.threads)
+
+    def see(self) -> None:
+        pixels = np.asarray(Image.open(io.BytesIO(work.fresh_picture())))
+        self._seeing.logits(f"<|im_start|>User:<__media__>{work.SIGHT}<end_of_utterance>\nAssistant:", pixels)
 
     tasks, schema = threads, generate
 

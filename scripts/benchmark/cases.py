@@ -12,6 +12,8 @@ PEER, SERVER = "llama-cpp-python", "xllamacpp"
 _PEER_FLASH = f"{PEER}, flash attention"
 _WITHOUT = "llamapy, without it"
 _ONE_CALL = "llamapy, in one call"
+_IN_PROCESS, _APART = "llamapy, in process", "each choice apart"
+_AGAIN, _PEER_AGAIN = f"{OURS}, second question", f"{PEER}, second question"
 _NO_LOSS = 0.97  # two runs of the same code differ by about this much
 
 
@@ -87,6 +89,36 @@ CASES = {
         (_ONE_CALL, OURS, RELEASE),
         targets={_ONE_CALL: 0.8},
         variants={_ONE_CALL: (OURS, "embed")},
+    ),
+    "see": Case(
+        "The first token after an image, SmolVLM",
+        "s",
+        2,
+        2,
+        (BARE, OURS, _AGAIN),
+        (PEER, _PEER_AGAIN),
+        {BARE: round(1 / 1.05, 3)},
+        {_AGAIN: (OURS, "see_again"), _PEER_AGAIN: (PEER, "see_again")},
+        {_AGAIN: 10},
+    ),
+    "served": Case(
+        "8 streaming clients of a server",
+        "tokens/s",
+        5,
+        4,
+        (_IN_PROCESS, OURS),
+        (PEER, SERVER),
+        {_IN_PROCESS: 0.93, PEER: 1.8},
+        {_IN_PROCESS: (OURS, "in_process")},
+    ),
+    "choices": Case(
+        "lm_eval, four choices after 500 tokens",
+        "prompts/s",
+        1,
+        4,
+        (_APART, OURS),
+        targets={_APART: 2.5},
+        variants={_APART: (OURS, "choices apart"), OURS: (OURS, "choices shared")},
     ),
     "toy_1": _survey("toy", 1, 128, 7, 7),
     "toy_8": _survey("toy", 8, 128, 7, 5),

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from functools import cache
+import base64
+import sys
+from functools import cache, cached_property
 from typing import Any
 
 import llama_cpp
 
 from . import workload as work
+from .clients import Clients, free_port
 
 
 class Peer:
     def __init__(self, setup: work.Setup) -> None:
         self._setup = setup
         self._open = cache(self._load)
+        self._seen: list[Any] = []
         self._llama = self._load(setup.model, n_ctx=work.N_CTX, flash_attn=True)
 
     def _load(self, path: str, **options: Any) -> Any:
@@ -56,6 +60,38 @@ class Peer:
 
     def embed_flash(self) -> int:
         return len(self._open(self._setup.embedder, embedding=True, flash_attn=True).embed(work.SENTENCES))
+
+    @cached_property
+    def _seeing(self) -> Any:
+        handler = llama_cpp.llama_chat_format.MTMDChatHandler(self._setup.projector, verbose=False)
+        return self._load(self._setup.seeing_model, n_ctx=work.N_CTX, flash_attn=True, chat_handler=handler)
+
+    def see(self) -> None:
+        url = f"data:image/bmp;base64,{base64.b64encode(work.fresh_picture()).decode()}"
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": work.SIGHT}]
+        self._seen = [{"role": "user", "content": parts}]
+        self._seeing.create_chat_completion(self._seen, max_tokens=1)
+
+    def see_again(self) -> None:
+        if not self._seen:
+            self.see()
+        self._seeing.create_chat_completion(work.followed_up(self._seen), max_tokens=1)
+
+    @cached_property
+    def _clients(self) -> Clients:
+        """By default, its server cuts a stream short when another request comes."""
+        port, threads = free_port(), self._setup.threads
+        flags = {"model": self._setup.model, "host": "127.0.0.1", "port": port, "n_ctx": work.N_CTX}
+        flags |= {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
+        flags |= {"interrupt_requests": False, "verbose": False, "logits_all": False}
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        return Clients(port, [sys.executable, "-m", "llama_cpp.server", *words])
+
+    def served(self) -> int:
+        return self._clients.run()
+
+    def first_token(self) -> float:
+        return self._clients.first_token()
 
     def memory(self) -> float:
         models, sizes = [], []

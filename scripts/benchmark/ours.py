@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import itertools
 import statistics
+import sys
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
+from types import SimpleNamespace
 from typing import Any, Literal
 from unittest import mock
 
@@ -17,6 +19,7 @@ from llamapy import native
 
 from . import passages
 from . import workload as work
+from .clients import Clients, free_port
 
 
 class Ours:
@@ -27,6 +30,7 @@ class Ours:
         self._n_gpu_layers = n_gpu_layers
         self._named, self._opened = cache(self._load), cache(self._open)
         self._held_open = cache(self._quotes)
+        self._seen: list[Any] = []
         self._conversations: dict[str, deque[list[int]]] = {}
 
     def _load(self, name: str) -> llamapy.Model:
@@ -180,6 +184,64 @@ class Ours:
     def embed_threads(self) -> int:
         with ThreadPoolExecutor(work.STREAMS) as pool:
             return len(list(pool.map(self._embedder.embed, work.SENTENCES)))
+
+    @cached_property
+    def _seeing(self) -> llamapy.Context:
+        setup = self._setup
+        model = llamapy.Model(setup.seeing_model, mmproj=setup.projector, mmproj_threads=setup.threads)
+        return model.context(n_ctx=work.N_CTX, n_threads=setup.threads)
+
+    def see(self) -> None:
+        parts = [{"type": "image", "image": work.fresh_picture()}, {"type": "text", "text": work.SIGHT}]
+        self._seen = [{"role": "user", "content": parts}]
+        self._seeing.generate(self._seen, max_tokens=1)
+
+    def see_again(self) -> None:
+        if not self._seen:
+            self.see()
+        self._seeing.generate(work.followed_up(self._seen), max_tokens=1)
+
+    def in_process(self) -> int:
+        async def read(prompt: str) -> int:
+            stream = self._context.astream(prompt, max_tokens=work.SERVED_TOKENS, ignore_eos=True)
+            return sum([len(chunk.tokens) async for chunk in stream])
+
+        async def read_all() -> int:
+            return sum(await asyncio.gather(*map(read, work.counting_prompts())))
+
+        return self._event_loop.run_until_complete(read_all())
+
+    @cached_property
+    def _clients(self) -> Clients:
+        port, setup = free_port(), self._setup
+        command = [sys.executable, "-m", "llamapy", "server", setup.model, "-p", str(port), "--preload"]
+        command += ["-t", str(setup.threads), "-c", str(work.N_CTX), "-ngl", str(self._n_gpu_layers)]
+        return Clients(port, command, ignore_eos=True, stream_options={"include_usage": True})
+
+    def served(self) -> int:
+        return self._clients.run()
+
+    def first_token(self) -> float:
+        return self._clients.first_token()
+
+    @cached_property
+    def _harness(self) -> Any:
+        from llamapy.lm_eval import LlamapyLM
+
+        return LlamapyLM(self._model, n_threads=self._setup.threads)
+
+    def choices(self, way: str) -> int:
+        """Apart, each choice is only evaluated, which is less than to score it."""
+        prompts = [
+            self._model.detokenize(work.fresh_tokens(1)) + " a" * (work.CHOICE_PROMPT_TOKENS - 1)
+            for _ in range(2)
+        ]
+        pairs = list(itertools.product(prompts, work.CHOICES))
+        if way == "apart":
+            list(self._context.generate_many(map("".join, pairs), max_tokens=1, cache_prompt=False))
+        else:
+            self._harness.loglikelihood([SimpleNamespace(args=pair) for pair in pairs], disable_tqdm=True)
+        return len(prompts)
 
     def memory(self) -> float:
         contexts, sizes = [], []

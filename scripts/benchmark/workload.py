@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import struct
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +23,9 @@ PROMPT_TOKENS = 512
 STREAMS, STREAM_TOKENS = 8, 32
 REQUESTS, SYSTEM_TOKENS, ANSWER_TOKENS = 16, 1000, 16
 OBJECTS = 4
+SERVED_TOKENS = 64
+CHOICE_PROMPT_TOKENS, CHOICES = 500, [" Paris", " the old harbour", " Buenos Aires", " neither of them"]
+SIGHT = "What color is this image?"
 CONVERSATIONS, CONVERSATION_TOKENS, HELD = 32, 1000, 4
 
 # The survey's options. The schema is of a string, which is kept from ending.
@@ -70,6 +74,28 @@ def sharing_requests() -> list[list[int]]:
     return [system + fresh_tokens(12) for _ in range(REQUESTS)]
 
 
+def counting_prompts() -> list[str]:
+    """Of 8 tokens. Models go on counting after them, and no cache has seen more than their first digits."""
+    numbers = [next(_serial) % 900 + 100 for _ in range(STREAMS)]
+    return [f"{number}, {number + 1}" for number in numbers]
+
+
+def fresh_picture() -> bytes:
+    """A BMP file that no cache has seen, which SmolVLM cuts into 5 tiles. The peers have no Pillow."""
+    width, height, number = 1024, 256, next(_serial)
+    pixels = bytes([number % 64, number // 64 % 64, 255]) * width * height
+    return struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, width, height, 1, 24) + pixels
+
+
+def followed_up(chat: list[Any]) -> list[Any]:
+    question = f"{next(_serial) % 10} people ask: is there a circle in it?"
+    return [
+        *chat,
+        {"role": "assistant", "content": [{"type": "text", "text": "Red."}]},
+        {"role": "user", "content": [{"type": "text", "text": question}]},
+    ]
+
+
 def resident_mib() -> float:
     with open("/proc/self/statm") as file:  # noqa: PTH123
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
@@ -83,6 +109,8 @@ class Setup:
     threads: int
     toy: str = ""  # a model whose step is as short as a GPU's
     large_model: str = ""
+    seeing_model: str = ""
+    projector: str = ""
 
 
 def serve(make: Callable[[Setup], Any]) -> None:

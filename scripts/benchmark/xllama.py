@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import xllamacpp
 
 from . import workload as work
+from .clients import Clients, free_port
 
 
 class Server:
@@ -15,7 +16,15 @@ class Server:
         params.model.path, params.hostnames = setup.model, ["127.0.0.1"]
         params.n_ctx, params.n_parallel, params.kv_unified = 4 * work.N_CTX, work.STREAMS, False
         params.cpuparams.n_threads = params.cpuparams_batch.n_threads = setup.threads
+        params.port = free_port()
         self._server = xllamacpp.Server(params)
+        self._clients = Clients(params.port, None, ignore_eos=True, stream_options={"include_usage": True})
+
+    def served(self) -> int:
+        return self._clients.run()
+
+    def first_token(self) -> float:
+        return self._clients.first_token()
 
     def _complete(self, prompt: list[int], count: int, cache: bool = False) -> int:
         request = {"prompt": prompt, "max_tokens": count, "ignore_eos": True, "cache_prompt": cache}

@@ -6,15 +6,17 @@ import sys
 import checkpoints
 import numpy as np
 import pytest
-from helpers import GREEDY, cli, user
+from helpers import GREEDY, cli, shown, sound, user
 
 import llamapy
+from llamapy import _cli
 
 SHORT = ("--temp", "0", "--ignore-eos", "-n", "12")
 SCHEMA = {"type": "object", "properties": {"größe": {"enum": ["klein", "groß"]}}, "required": ["größe"]}
 AS_SAVED = {
     "clean": lambda text: text,
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n") + "\r\n",
+    "joined": lambda text: "\ufeff" + text.replace("\n", "\n\ufeff"),
     "blank lines": lambda text: f"\n  \n{text}\n\n \n",
 }
 
@@ -57,6 +59,24 @@ def test_a_chat_remembers_its_turns(path, context):
 def test_a_prompt_file(path, context, typed):
     expected = context.generate(user("  Zoë\n\nasks"), max_tokens=12, **GREEDY).text
     assert output("run", path, "-f", typed("  Zoë\n\nasks"), *SHORT) == expected + "\n"
+
+
+def test_piped_text_comes_before_the_prompt(path, context, typed):
+    expected = context.generate(user("Some\nnotes.\n\nSummarize"), max_tokens=12, **GREEDY).text + "\n"
+    file = typed("Some\nnotes.")
+    assert output("run", path, "Summarize", *SHORT, input=file.read_bytes()) == expected
+    with file.open() as redirected:
+        assert output("run", path, "Summarize", *SHORT, input=None, stdin=redirected) == expected
+
+
+def test_media_and_projector_flags(seeing_files, tmp_path):
+    path, projector = seeing_files("qwen2a")
+    (tmp_path / "a.wav").write_bytes(sound())
+    chat = shown({"type": "audio", "audio": sound()}, {"type": "audio", "audio": sound()}, "a")
+    count = len(llamapy.Model(path, mmproj=projector).chat_tokens(chat))
+    words = ["a", "-n", "0", "--speed", "-c", "4096", *["--audio", tmp_path / "a.wav"] * 2]
+    assert f"prompt: {count} tokens" in cli("run", path, "--mmproj", projector, *words).stderr
+    assert "has no projector" in cli("run", path.parent, "--no-mmproj", *words, status=1).stderr
 
 
 def test_a_schema_file(path, typed):
@@ -112,6 +132,10 @@ def test_convert_then_quantize(tmp_path):
         ("run absent.gguf a", 1, "No such file"),
         ("run LATIN a", 1, "not a GGUF file"),
         ("run MODEL -f LATIN", 1, "not UTF-8"),
+        ("embed MODEL WIDE", 1, "NUL characters"),
+        ("run MODEL a --image absent.png", 1, "No such file"),
+        ("run MODEL a --image LATIN", 1, "has no projector"),
+        ("rm no/such", 1, "no stored model is named no/such"),
         ("run MODEL a --temp -1", 1, "temperature must be from 0"),
         ("run MODEL a --temp warm", 2, "--temp"),
         ("run MODEL a -dev CUDA7", 1, "no device 'CUDA7'"),
@@ -127,13 +151,14 @@ def test_convert_then_quantize(tmp_path):
 )
 def test_an_error_is_one_line(path, tmp_path, words, status, reason):
     (tmp_path / "latin").write_bytes("größe".encode("latin-1"))
-    files = {"MODEL": path, "LATIN": tmp_path / "latin"}
+    (tmp_path / "wide").write_bytes("a\nb\n".encode("utf-16-le"))
+    files = {"MODEL": path, "LATIN": tmp_path / "latin", "WIDE": tmp_path / "wide"}
     (line,) = cli(*(files.get(word, word) for word in words.split()), status=status).stderr.splitlines()
     assert line.startswith("llamapy")
     assert reason in line
 
 
-@pytest.mark.parametrize("command", ["", "run", "embed", "info", "devices", "worker", "quantize", "convert"])
+@pytest.mark.parametrize("command", ["", *_cli._COMMANDS])
 def test_help(command):
     assert cli(*command.split(), "--help").stdout.startswith(f"usage: llamapy {command}")
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import checkpoints
@@ -223,3 +225,56 @@ def test_offline_a_conversion_outlives_its_download(hub, tmp_path):
     hub.env["HF_HUB_OFFLINE"] = "1"
     assert hub.open() == converted
     assert "cannot download them/model" in hub.refusal("them/model")
+
+
+def listed(hub):
+    return [re.split(r"  +", line)[:2] for line in cli("list", env=hub.env).stdout.splitlines()[1:]]
+
+
+def files_under(folder):
+    return {file for file in folder.rglob("*") if file.is_file() and ".locks" not in file.parts}
+
+
+def test_pull_list_and_remove_downloads(hub, tiny_file, seeing_files, tmp_path):
+    path, projector = seeing_files("gemma3")
+    assert listed(hub) == []
+    hub.files = dict.fromkeys(["m-Q4_K_M.gguf", "m-F16.gguf"], path.read_bytes())  # one blob
+    shards = sorted(tiny_file(shard_tensors=10).parent.glob("*-of-00003.gguf"))[:3]
+    hub.files |= {f"m-Q8_0-0000{n}-of-00003.gguf": shard.read_bytes() for n, shard in enumerate(shards, 1)}
+    hub.files |= {"mmproj-F16.gguf": projector.read_bytes(), "notes.txt": b"another program's"}
+    assert len(cli("pull", "us/model", "us/model:f16", "us/model:q8_0", env=hub.env).stdout.split()) == 3
+    script(
+        "import huggingface_hub as h; h.hf_hub_download('us/model', 'notes.txt')",
+        env=hub.env | {"TQDM_DISABLE": "1"},
+    )
+    quants = [[f"us/model:{quant}", "gguf"] for quant in ("F16", "Q4_K_M", "Q8_0")]
+    assert listed(hub) == [["us/model", "projector"], *quants]
+
+    before = files_under(tmp_path)
+    for answer in ("", "n\n"):
+        refused = cli("rm", "us/model:q8_0", env=hub.env, input=answer, status=1)
+        assert (refused.stdout.count("m-Q8_0-0000"), files_under(tmp_path)) == (3, before)
+    cli("rm", "us/model:q8_0", "us/model:Q4_K_M", env=hub.env, input="y\n")
+    assert len(before - files_under(tmp_path)) == 3 * 2 + 1
+    assert hub.open("-q", "f16", HF_HUB_OFFLINE="1") == "m-F16.gguf"
+    cli("rm", "-y", "us/model", env=hub.env)
+    assert listed(hub) == []
+    assert next(tmp_path.rglob("notes.txt")).read_bytes() == b"another program's"
+
+
+def test_list_and_remove_conversions(hub, tmp_path):
+    checkpoints.write(tmp_path / "model")
+    hub.files = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+    own = files_under(tmp_path / "model")
+    made = cli("pull", "us/model", "us/model:q8_0", tmp_path / "model", env=hub.env).stdout.split()
+    kept = [["model:f16", "converted"], ["us/model", "safetensors"], ["us/model:f16", "converted"]]
+    assert listed(hub) == [*kept, ["us/model:q8_0", "converted"]]
+    sizes = script("print(llamapy.stored_models('us/model:f16')[0].size)", env=hub.env).stdout
+    assert int(sizes) == Path(made[0]).stat().st_size
+    cli("rm", "-y", "us/model:q8_0", env=hub.env)
+    assert listed(hub) == kept
+    shutil.rmtree(tmp_path / "home/hub")  # the conversion is still known as that repository's
+    cli("rm", "-y", "us/model", env=hub.env)
+    assert listed(hub) == kept[:1]
+    cli("rm", "-y", "model", env=hub.env)
+    assert (listed(hub), files_under(tmp_path / "model")) == ([], own)

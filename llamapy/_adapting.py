@@ -1,0 +1,117 @@
+"""What the adapters for other frameworks share: `model=` as a path, a hub name or an open `Model`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+import llamapy
+
+Source = str | os.PathLike[str] | llamapy.Model
+
+
+def open_model(source: Source, quant: str | None, options: Mapping[str, Any]) -> llamapy.Model:
+    if not isinstance(source, llamapy.Model):
+        return llamapy.Model.from_pretrained(source, quant, **options)
+    if quant or options:
+        raise ValueError("quant and the model's options cannot be honoured for a Model that is already open")
+    return source
+
+
+def name_of(source: Source) -> str:
+    return str(source.path if isinstance(source, llamapy.Model) else source)
+
+
+class Opened:
+    """Contexts and embedders, each opened when first used. Copies of an adapter share them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._found: dict[Any, Any] = {}
+
+    def __deepcopy__(self, _memo: object) -> Opened:
+        return self
+
+    def __reduce__(self) -> Any:
+        return Opened, ()  # another process opens its own
+
+    def get(
+        self,
+        kind: str,
+        source: Source,
+        quant: str | None,
+        load: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> Any:
+        key = kind, source, quant, repr(load), repr(options)  # since an adapter's fields can be changed
+        if key not in self._found:
+            with self._lock:
+                if key not in self._found:
+                    self._found[key] = getattr(open_model(source, quant, load), kind)(**options)
+        return self._found[key]
+
+
+class ModelFields(pydantic.BaseModel):
+    """`quant` and `model_options` are as for `Model.from_pretrained`. The model is loaded when first used."""
+
+    model_config = pydantic.ConfigDict(arbitrary_types_allowed=True, protected_namespaces=(), extra="forbid")
+
+    model: Source
+    quant: str | None = None
+    model_options: dict[str, Any] = {}
+
+    _opened: Opened = pydantic.PrivateAttr(default_factory=Opened)
+
+    @pydantic.field_serializer("model")
+    def _as_name(self, model: Source) -> str:
+        return name_of(model)
+
+
+class GeneratorFields(ModelFields):
+    """`context_options` are those of `Model.context`, and `options` any others of `Context.generate`."""
+
+    context_options: dict[str, Any] = {}
+    temperature: float | None = None
+    max_tokens: int | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop: list[str] | None = None
+    options: dict[str, Any] = {}
+
+    @property
+    def context(self) -> llamapy.Context:
+        """The context that serves this adapter."""
+        return self._context_of(self.model)
+
+    def _context_of(self, source: Source) -> llamapy.Context:
+        quant, load = (self.quant, self.model_options) if source == self.model else (None, {})
+        context: llamapy.Context = self._opened.get("context", source, quant, load, self.context_options)
+        return context
+
+    def _options_with(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's own options win. None is the same as no option."""
+        named = {
+            name: getattr(self, name)
+            for name in ("temperature", "max_tokens", "top_p", "top_k", "seed", "stop")
+        }
+        layers = (self.options, named, given)
+        return {name: value for layer in layers for name, value in layer.items() if value is not None}
+
+
+class EmbedderFields(ModelFields):
+    """`embedder_options` are those of `Model.embedder`."""
+
+    embedder_options: dict[str, Any] = {}
+
+    @property
+    def embedder(self) -> llamapy.Embedder:
+        """The embedder that serves this adapter."""
+        found: llamapy.Embedder = self._opened.get(
+            "embedder", self.model, self.quant, self.model_options, self.embedder_options
+        )
+        return found

@@ -1,0 +1,290 @@
+"""A chat model and embeddings for LangChain. See docs/frameworks.md."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any, Literal
+
+import llamapy
+
+from ._adapting import EmbedderFields, GeneratorFields, name_of
+from ._extras import needs
+
+with needs("langchain"):
+    from langchain_core import exceptions, output_parsers, runnables
+    from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+    from langchain_core.embeddings import Embeddings
+    from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
+    from langchain_core.messages import (
+        AIMessage,
+        AIMessageChunk,
+        BaseMessage,
+        ToolCall,
+        ToolCallChunk,
+        convert_to_openai_messages,
+    )
+    from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+    from langchain_core.runnables import Runnable, RunnableConfig
+    from langchain_core.tools import BaseTool
+    from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
+    from langchain_core.utils.pydantic import is_basemodel_subclass
+
+__all__ = ["ChatLlamapy", "LlamapyEmbeddings"]
+
+_THOUGHTS = ("reasoning", "thinking")
+_SAID_ELSEWHERE = (*_THOUGHTS, "redacted_thinking", "tool_call", "invalid_tool_call", "function_call")
+
+
+class _Overflow(exceptions.ContextOverflowError, llamapy.ContextFullError):
+    """LangChain's agents shorten the conversation when they catch the first."""
+
+
+@contextmanager
+def _overflowing() -> Iterator[None]:
+    try:
+        yield
+    except llamapy.ContextFullError as error:
+        if isinstance(error, llamapy.QueueFullError):
+            raise
+        raise _Overflow(str(error)) from None
+
+
+class ChatLlamapy(GeneratorFields, BaseChatModel):
+    """`model` is a path, a hub name or an open `Model`. Calls take any option of `Context.generate`."""
+
+    streaming: bool = False
+
+    @property
+    def _llm_type(self) -> str:
+        return "llamapy"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        """LangChain's cache of replies goes by these."""
+        loading = self.model_dump(include={"model", "quant", "model_options", "context_options"})
+        return loading | {"options": self._options_with({})}
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        params = super()._get_ls_params(stop or self.stop, **kwargs)
+        return params | {
+            "ls_provider": "llamapy",
+            "ls_model_name": name_of(kwargs.get("model") or self.model),
+        }
+
+    def _request(
+        self, given: list[BaseMessage], stop: list[str] | None, options: dict[str, Any]
+    ) -> tuple[llamapy.Context, list[dict[str, Any]], dict[str, Any], str]:
+        source = options.pop("model", None) or self.model
+        options.pop("stream", None)
+        options.pop("ls_structured_output_format", None)
+        chat = [each for message in given for each in _for_core(message)]
+        return self._context_of(source), chat, self._options_with(options | {"stop": stop}), name_of(source)
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        context, chat, options, name = self._request(messages, stop, kwargs)
+        with _overflowing():
+            return _result(context.generate(chat, **options), name)
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        context, chat, options, name = await asyncio.to_thread(self._request, messages, stop, kwargs)
+        with _overflowing():
+            return _result(await context.agenerate(chat, **options), name)
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        context, chat, options, name = self._request(messages, stop, kwargs)
+        with _overflowing(), context.stream(chat, **options) as stream:
+            for chunk in stream:
+                yield from _chunks(chunk, stream, name)
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        context, chat, options, name = await asyncio.to_thread(self._request, messages, stop, kwargs)
+        with _overflowing():
+            async with context.astream(chat, **options) as stream:
+                async for chunk in stream:
+                    for each in _chunks(chunk, stream, name):
+                        yield each
+
+    def batch(
+        self,
+        inputs: list[LanguageModelInput],
+        config: RunnableConfig | list[RunnableConfig] | None = None,
+        **kwargs: Any,
+    ) -> list[AIMessage]:
+        """With enough threads to keep the context's batch full. LangChain's own number goes by the cores."""
+        width: RunnableConfig = {"max_concurrency": 2 * self.context.n_seq_max}
+        configs = runnables.get_config_list(config, len(inputs))
+        return super().batch(
+            inputs, [each if each.get("max_concurrency") else each | width for each in configs], **kwargs
+        )
+
+    def bind_tools(
+        self,
+        tools: Sequence[dict[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: dict[str, Any] | str | bool | None = None,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Every call fits its tool's schema, whatever `strict` says."""
+        if tool_choice:
+            kwargs["tool_choice"] = "required" if tool_choice in ("any", True) else tool_choice
+        if "response_format" in kwargs:  # as agents ask for a final answer
+            kwargs["schema"] = kwargs.pop("response_format")
+        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: dict[str, Any] | type,
+        *,
+        method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
+        include_raw: bool = False,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        """The reply is held to the schema under every method. Only function_calling shows it to the model."""
+        if method not in ("json_schema", "function_calling", "json_mode"):
+            raise ValueError(f"method must be json_schema, function_calling or json_mode, not {method!r}")
+        kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
+        is_class = isinstance(schema, type) and is_basemodel_subclass(schema)
+        given: Any = schema
+        parser: Runnable[Any, Any]
+        if method == "function_calling":
+            name = convert_to_openai_tool(schema)["function"]["name"]
+            model = self.bind_tools([schema], tool_choice={"name": name}, **kwargs)
+            if is_class:
+                parser = output_parsers.PydanticToolsParser(tools=[given], first_tool_only=True)
+            else:
+                parser = output_parsers.JsonOutputKeyToolsParser(key_name=name, first_tool_only=True)
+        else:
+            is_plain = isinstance(schema, dict) and not schema.keys() & {
+                "function",
+                "parameters",
+                "input_schema",
+            }
+            model = self.bind(schema=schema if is_plain else convert_to_json_schema(schema), **kwargs)
+            parser = (
+                output_parsers.PydanticOutputParser(pydantic_object=given)
+                if is_class
+                else output_parsers.JsonOutputParser()
+            )
+        if not include_raw:
+            return model | parser
+        assign = runnables.RunnablePassthrough.assign
+        parsed = assign(parsed=itemgetter("raw") | parser, parsing_error=lambda _: None)
+        unparsed = assign(parsed=lambda _: None)
+        return runnables.RunnableMap(raw=model) | parsed.with_fallbacks(
+            [unparsed], exception_key="parsing_error"
+        )
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return self.context.model.tokenize(text, add_special=False, parse_special=False)
+
+    def get_num_tokens_from_messages(
+        self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
+    ) -> int:
+        chat = [each for message in messages for each in _for_core(message)]
+        offered = [convert_to_openai_tool(tool) for tool in tools or ()]
+        return len(self.context.model.chat_tokens(chat, offered or None)) if chat else 0
+
+
+def _for_core(message: BaseMessage) -> list[dict[str, Any]]:
+    """The results that a message holds as blocks come before the rest of it."""
+    found = convert_to_openai_messages([message])
+    for each in found:
+        thoughts = [message.additional_kwargs.get("reasoning_content")]
+        if isinstance(blocks := each["content"], list):
+            thoughts += [block.get(block["type"]) for block in blocks if block["type"] in _THOUGHTS]
+            each["content"] = [block for block in blocks if block["type"] not in _SAID_ELSEWHERE] or ""
+        each["reasoning_content"] = "\n\n".join(dict.fromkeys(filter(None, thoughts))) or None
+    return sorted(found, key=lambda each: each["role"] != "tool")
+
+
+def _summary(reply: llamapy.Completion, name: str) -> dict[str, Any]:
+    used = reply.usage
+    usage = {
+        "input_tokens": used.prompt_tokens,
+        "output_tokens": used.completion_tokens,
+        "total_tokens": used.prompt_tokens + used.completion_tokens,
+        "input_token_details": {"cache_read": used.cached_tokens},
+    }
+    metadata: dict[str, Any] = {"model_name": name, "finish_reason": reply.finish_reason}
+    if reply.logprobs is not None:
+        metadata["logprobs"] = [vars(each) for each in reply.logprobs]
+    return {"usage_metadata": usage, "response_metadata": metadata}
+
+
+def _thinking(reasoning: str | None) -> dict[str, str]:
+    return {"reasoning_content": reasoning} if reasoning else {}
+
+
+def _result(reply: llamapy.Completion, name: str) -> ChatResult:
+    calls = [ToolCall(name=call.name, args=call.arguments, id=call.id) for call in reply.tool_calls]
+    said = AIMessage(
+        reply.text, tool_calls=calls, additional_kwargs=_thinking(reply.reasoning), **_summary(reply, name)
+    )
+    return ChatResult(generations=[ChatGeneration(message=said)])
+
+
+def _chunks(
+    chunk: llamapy.Chunk, stream: llamapy.Stream | llamapy.AsyncStream, name: str
+) -> Iterator[ChatGenerationChunk]:
+    calls = [
+        ToolCallChunk(index=delta.index, id=delta.id, name=delta.name, args=delta.arguments)
+        for delta in chunk.tool_call_deltas
+    ]
+    last = _summary(stream.completion, name) | {"chunk_position": "last"} if chunk.finish_reason else {}
+    if chunk.text or chunk.reasoning or calls or last:
+        more: dict[str, Any] = {
+            "tool_call_chunks": calls,
+            "additional_kwargs": _thinking(chunk.reasoning),
+            **last,
+        }
+        yield ChatGenerationChunk(message=AIMessageChunk(content=chunk.text, **more))
+
+
+class LlamapyEmbeddings(EmbedderFields, Embeddings):
+    """`model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them."""
+
+    query_prefix: str = ""
+    document_prefix: str = ""
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        return list(self.embedder.embed([self.document_prefix + text for text in texts]).tolist())
+
+    def embed_query(self, text: str) -> list[float]:
+        return list(self.embedder.embed(self.query_prefix + text)[0].tolist())
+
+    async def aembed_documents(self, texts: list[str]) -> list[list[float]]:
+        embedder = await asyncio.to_thread(lambda: self.embedder)
+        return list((await embedder.aembed([self.document_prefix + text for text in texts])).tolist())
+
+    async def aembed_query(self, text: str) -> list[float]:
+        embedder = await asyncio.to_thread(lambda: self.embedder)
+        return list((await embedder.aembed(self.query_prefix + text))[0].tolist())

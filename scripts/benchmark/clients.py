@@ -1,0 +1,55 @@
+"""Streaming HTTP clients, as light as can be, since they share the cores with the server."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import socket
+import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Any
+
+from . import workload as work
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return int(trial.getsockname()[1])
+
+
+class Clients:
+    """`command` starts the server, unless it is running. `fields` are what its own dialect needs."""
+
+    def __init__(self, port: int, command: list[str] | None, **fields: Any) -> None:
+        self._port, self._fields = port, fields
+        self._waits: list[float] = []
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL) if command else None
+        while server and server.poll() is None:
+            with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.1)
+
+    def run(self) -> int:
+        with ThreadPoolExecutor(work.STREAMS) as pool:
+            return sum(pool.map(self._stream, work.counting_prompts()))
+
+    def first_token(self) -> float:
+        """The median wait, in seconds, after the round that warmed up."""
+        return statistics.median(self._waits[work.STREAMS :])
+
+    def _stream(self, prompt: str) -> int:
+        body = {"prompt": prompt, "max_tokens": work.SERVED_TOKENS, "stream": True, **self._fields}
+        began, events = time.perf_counter(), []
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request(
+                "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
+            )
+            for line in connection.getresponse():
+                if line.startswith(b"data: {"):
+                    events.append(json.loads(line[6:]))
+                    self._waits += [time.perf_counter() - began] * (len(events) == 1)
+        # With no usage, each token has had an event, and the end another.
+        return int(events[-1]["usage"]["completion_tokens"]) if events[-1].get("usage") else len(events) - 1

@@ -1,0 +1,158 @@
+"""LangChain's own standard suites, and what they leave out."""
+
+import asyncio
+import io
+import pickle
+
+import httpx
+import pydantic
+import pytest
+from helpers import EMBEDDING_MODEL, GREEDY, LANGUAGE_MODEL, Steps, noise, sound, user
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_tests import integration_tests, unit_tests
+from PIL import Image
+from templates import EVERY, calling, saying, tool
+
+import llamapy
+from llamapy.langchain import ChatLlamapy, LlamapyEmbeddings
+
+pytestmark = pytest.mark.one_engine
+
+TOO_SMALL = "SmolLM2-360M is too small: "
+
+
+class TestChatUnit(unit_tests.ChatModelUnitTests):
+    chat_model_class, chat_model_params = ChatLlamapy, {"model": LANGUAGE_MODEL}
+    standard_chat_model_params = {
+        "temperature": 0,
+        "max_tokens": 100,
+        "stop": [],
+    }  # it has no network to retry
+
+
+@pytest.fixture(scope="module")
+def larger():
+    return llamapy.Model.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct", "q8_0", progress=False)
+
+
+class TestChatIntegration(integration_tests.ChatModelIntegrationTests):
+    """The tests of media run on tiny models, and get their files from here and not from the web."""
+
+    chat_model_class, chat_model_params, model_override_value = ChatLlamapy, None, None
+    supports_json_mode = supports_anthropic_inputs = True
+    supports_image_inputs = supports_image_tool_message = supports_audio_inputs = True
+    supported_usage_metadata_details = {"invoke": ["cache_read_input"], "stream": ["cache_read_input"]}
+
+    @pytest.fixture(autouse=True)
+    def parameters(self, request, monkeypatch, larger, seeing, path):
+        name, model = request.node.originalname, larger
+        if name in (
+            "test_image_inputs",
+            "test_image_tool_message",
+            "test_anthropic_inputs",
+            "test_audio_inputs",
+        ):
+            model = seeing("qwen2a" if "audio" in name else "gemma3", n_ctx=4096)
+        Image.fromarray(noise()).save(picture := io.BytesIO(), "PNG")
+        content = sound() if "audio" in name else picture.getvalue()
+        fetched = httpx.Response(200, content=content, request=httpx.Request("GET", "http://127.0.0.1"))
+        monkeypatch.setattr(httpx, "get", lambda *_, **__: fetched)
+        longest = 200 if any(word in name for word in ("tool", "structured", "json", "agent")) else 8
+        self.chat_model_params = {"model": model, "temperature": 0, "max_tokens": longest}
+        self.model_override_value = str(path)
+
+    @pytest.fixture
+    def model(self, request, parameters):
+        return ChatLlamapy(**self.chat_model_params, **getattr(request, "param", None) or {})
+
+    def invoke_with_cache_read_input(self, *, stream=False):
+        model = ChatLlamapy(**self.chat_model_params)
+        model.invoke("Hello")
+        reply = list(model.stream("Hello"))[-1] if stream else model.invoke("Hello")
+        assert reply.usage_metadata["input_token_details"]["cache_read"] > 0
+        return reply
+
+
+class TestEmbeddingsUnit(unit_tests.EmbeddingsUnitTests):
+    embeddings_class, embedding_model_params = LlamapyEmbeddings, {"model": EMBEDDING_MODEL}
+
+
+class TestEmbeddingsIntegration(integration_tests.EmbeddingsIntegrationTests):
+    embeddings_class, embedding_model_params = LlamapyEmbeddings, {"model": EMBEDDING_MODEL}
+
+
+@pytest.mark.parametrize("version", ["v0", "v1"])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_an_agents_loop_with_reasoning(tmp_path, version, streaming):
+    """The model says its second reply only after a prompt of exactly the right length."""
+    tools, call = [tool("weather", city={"type": "string"})], ("weather", {"city": "Zürich"})
+    history = [*user("Go."), calling(call, reasoning_content="Hm."), {"role": "tool", "content": "rain"}]
+    written = '{"name": "weather", "arguments": {"city": "Zürich"}}'
+    first = f"<think>\nHm.\n</think>\n\n<tool_call>\n{written}\n</tool_call>"
+    model = saying(tmp_path / "m.gguf", EVERY["qwen3"], (user("Go."), first), (history, "Wet."), tools=tools)
+    chat = ChatLlamapy(model=model, temperature=0, output_version=version, streaming=streaming).bind_tools(
+        tools
+    )
+    reply = chat.invoke("Go.")
+    assert [(block["type"], block.get("reasoning")) for block in reply.content_blocks] == [
+        ("reasoning", "Hm."),
+        ("tool_call", None),
+    ]
+    assert (reply.tool_calls[0]["name"], reply.tool_calls[0]["args"]) == call
+    assert (
+        chat.invoke(
+            [HumanMessage("Go."), reply, ToolMessage("rain", tool_call_id=reply.tool_calls[0]["id"])]
+        ).text
+        == "Wet."
+    )
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_batch_shares_its_steps(model, is_async):
+    chat = ChatLlamapy(
+        model=model, max_tokens=200, options=GREEDY, context_options={"n_seq_max": 48, "n_ctx": 16384}
+    )
+    steps, prompts = Steps(chat.context), [str(number) for number in range(48)]
+    replies = asyncio.run(chat.abatch(prompts)) if is_async else chat.batch(prompts)
+    assert len(steps.batches) < 48 * 200 / 24
+    assert replies[7].text[:9] == chat.invoke("7").text[:9]
+
+
+@pytest.mark.parametrize("method", ["json_schema", "function_calling"])
+def test_structured_output_with_the_raw_reply(tiny_file, method):
+    class Pet(pydantic.BaseModel):
+        is_cat: bool
+
+    chat = ChatLlamapy(model=tiny_file(n_ctx=2048))
+    found = chat.with_structured_output(Pet, method=method, include_raw=True).invoke("a")
+    assert (type(found["parsed"]), found["parsing_error"], found["raw"].type) == (Pet, None, "ai")
+    assert (
+        chat.with_structured_output(Pet, method=method, include_raw=True, max_tokens=1).invoke("a")["parsed"]
+        is None
+    )
+
+
+def test_mistakes_are_errors(path, model):
+    chat = ChatLlamapy(model=path)
+    with pytest.raises(ValueError, match="n_gpu_layers"):
+        ChatLlamapy(model=path, n_gpu_layers=1)
+    with pytest.raises(TypeError, match="did you mean 'temperature'"):
+        chat.invoke("a", temprature=1)
+    with pytest.raises(ValueError, match="already open"):
+        ChatLlamapy(model=model, quant="q8_0").invoke("a")
+    with pytest.raises(ContextOverflowError):
+        chat.invoke("a" * 600)
+    with pytest.raises(ValueError, match="never opened or fetched"):
+        chat.invoke([HumanMessage([{"type": "image", "url": "http://127.0.0.1:9/a.png"}])])
+
+
+def test_counting_copying_and_prefixes(path, model, minilm):
+    chat = ChatLlamapy(model=path, max_tokens=1)
+    assert chat.get_num_tokens_from_messages([HumanMessage("a")]) == len(model.chat_tokens(user("a")))
+    assert chat.model_copy(update={"seed": 1}, deep=True).context is chat.context
+    assert pickle.loads(pickle.dumps(chat)).invoke("a").usage_metadata
+    assert chat._get_llm_string() != ChatLlamapy(model=path, max_tokens=2)._get_llm_string()
+    embeddings = LlamapyEmbeddings(model=minilm, query_prefix="query: ")
+    assert embeddings.embed_query("a") == embeddings.embed_documents(["query: a"])[0]
+    assert embeddings.embed_documents([]) == []

@@ -1,0 +1,201 @@
+"""Models' processes: loading, unloading, dying and stopping."""
+
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import psutil
+import pytest
+from helpers import cli, user, wait_until
+from serving import ENDLESS, Server
+
+pytestmark = pytest.mark.one_engine
+
+
+def ask(server, model="a", **fields):
+    return server.openai.chat.completions.create(
+        model=model, messages=user("Go."), **{"max_tokens": 2} | fields
+    )
+
+
+def endless(server, model="a"):
+    stream = ask(server, model, stream=True, **ENDLESS)
+    next(stream), next(stream)
+    return stream
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_model_that_dies_fails_its_own_requests_and_comes_back(path):
+    with Server(f"a={path}", f"b={path}", "--context-shift") as server, ThreadPoolExecutor() as pool:
+        assert (server.health("a"), server.children) == ("unloaded", [])
+        chat = endless(server)
+        (child,) = server.children
+        other = endless(server, "b")
+        whole = pool.submit(ask, server, **ENDLESS)
+        responses = server.openai.responses.create(
+            model="a", input="a", stream=True, max_output_tokens=10**9, extra_body=ENDLESS["extra_body"]
+        )
+        messages = server.anthropic.messages.create(model="a", messages=user("a"), stream=True, **ENDLESS)
+        wait_until(lambda: server.health("a", "requests") == 4)
+        child.kill()
+        wait_until(lambda: server.http.get("/health").json()["status"] == "degraded")
+        for stream, error in (
+            (chat, openai.APIError),
+            (responses, openai.APIError),
+            (messages, anthropic.APIError),
+        ):
+            with pytest.raises(error, match="the process of a died"):
+                list(stream)
+        assert (whole.exception().status_code, whole.exception().response.headers["retry-after"]) == (
+            503,
+            "1",
+        )
+        wait_until(lambda: server.health("a") == "ready")  # unasked
+        assert ask(server).usage.completion_tokens
+        assert (server.health("a", "restarts"), server.health("b", "restarts")) == (1, 0)
+        assert server.health("b", "requests") == 1
+        other.close()
+
+
+def test_a_lost_worker(path, start_worker):
+    first, second = start_worker(), start_worker()
+    port = second.address.rpartition(":")[2]
+    workers = ["--rpc", f"{first.address},{second.address}", "-ts", "1,1"]
+    with Server(f"a={path}", *workers, "--context-shift") as server:
+        stream = endless(server)
+        second.process.kill()
+        with pytest.raises(openai.APIError, match="died"):
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match="cannot reach a worker"):
+            ask(server)
+        assert server.http.get("/health").status_code == 503
+        second = start_worker(port=port)
+        assert ask(server).usage.completion_tokens
+
+        second.process.kill()  # while the model is idle, which nothing tells it of
+        second.process.wait()
+        start_worker(port=port)
+        assert ask(server).usage.completion_tokens
+
+
+def test_a_model_makes_way_for_one_that_needs_its_devices(path, start_worker):
+    """A worker serves one process at a time, so it is a device that holds one model."""
+    with Server(f"a={path}", f"b={path}", "--rpc", start_worker().address) as server:
+        ask(server, "a"), ask(server, "b")
+        assert (server.health("a"), server.health("b"), len(server.children)) == ("unloaded", "ready", 1)
+
+
+def test_an_idle_model_makes_way_when_memory_is_short(path, tmp_path):
+    """The second process is told that no memory is free, since a test cannot fill the machine's."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import psutil, types\n"
+        "others = len(psutil.Process().parent().children()) - 1\n"
+        "if others and 'server' in psutil.Process().parent().cmdline():\n"
+        "    psutil.virtual_memory = lambda: types.SimpleNamespace(available=1000)\n"
+    )
+    with Server(f"a={path}", f"b={path}", env={"PYTHONPATH": str(tmp_path)}) as server:
+        ask(server, "a"), ask(server, "b")
+        assert (server.health("a"), server.health("b"), len(server.children)) == ("unloaded", "ready", 1)
+
+
+def test_a_busy_model_ends_its_requests_before_it_makes_way(path):
+    flags = ["--max-loaded", "1", "--context-shift"]
+    with Server(f"a={path}", f"b={path}", *flags) as server, ThreadPoolExecutor() as pool:
+        stream = endless(server)
+        waiting = pool.submit(ask, server, "b")
+        wait_until(lambda: server.health("b") == "loading")
+        later = pool.submit(ask, server, "a")
+        wait_until(lambda: server.health("a", "requests") == 2)
+        assert (len(server.children), waiting.done(), later.done()) == (1, False, False)
+        stream.close()
+        assert (waiting.result().model, later.result().model, len(server.children)) == ("b", "a", 1)
+
+
+def test_an_idle_model_is_unloaded(path):
+    with Server(f"a={path}", "--idle", "0.3", "--preload") as server:
+        for _ in range(2):
+            assert ask(server).usage.completion_tokens
+            wait_until(lambda: server.health("a") == "unloaded" and not server.children)
+        assert server.health("a", "restarts") == 0
+
+
+def test_a_model_that_cannot_load_is_tried_again(path, tmp_path):
+    with Server(shutil.copy(path, tmp_path / "a.gguf")) as server:
+        (tmp_path / "a.gguf").write_text("damaged")
+        with pytest.raises(openai.InternalServerError, match="not a GGUF file"):
+            ask(server)
+        assert (server.health("a"), server.children) == ("down", [])
+        shutil.copy(path, tmp_path / "a.gguf")
+        assert ask(server).usage.completion_tokens
+
+
+def test_flags_reach_the_model(path, adapter_paths, tiny_file):
+    fields = {"temperature": 0, "max_tokens": 99, "extra_body": {"ignore_eos": True}}
+    with Server(f"a={path}", "-c", "32", "--lora", adapter_paths[0], "-md", path) as server:
+        reply = ask(server, **fields)
+    flags = ["-c", "32", "--lora", adapter_paths[0], "--temp", "0", "--ignore-eos"]
+    expected = cli("run", path, "Go.", *flags, encoding=None, input=b"").stdout.decode()
+    assert (reply.choices[0].message.content + "\n", reply.usage.total_tokens) == (expected, 32)
+    with Server(tiny_file("bert"), "-c", "4096", "--truncate") as server:
+        assert (
+            server.openai.embeddings.create(
+                model="", input="a " * 600, encoding_format="float"
+            ).usage.total_tokens
+            == 512
+        )
+
+
+def test_no_child_outlives_a_killed_server(path):
+    with Server(f"a={path}", f"b={path}", "--preload", "--context-shift") as server:
+        stream, children = endless(server), server.children
+        server.process.kill()
+        assert len(children) == 2
+        wait_until(lambda: all(map(has_ended, children)))
+        stream.close()
+
+
+def test_sigterm_drains(path):
+    with Server(f"a={path}", "--context-shift", "--drain", "8") as server:
+        outlasting, (child,) = endless(server), server.children
+        child.suspend()
+        with ThreadPoolExecutor() as pool:
+            short = pool.submit(ask, server, max_tokens=50, extra_body={"ignore_eos": True})
+            wait_until(lambda: server.health("a", "requests") == 2)
+            for process in (server.process, child):  # as a service manager does
+                process.send_signal(signal.SIGTERM)
+            wait_until(
+                lambda: (
+                    not any(
+                        c.status == "LISTEN" for c in psutil.Process(server.process.pid).net_connections()
+                    )
+                )
+            )
+            child.resume()
+            assert short.result().usage.completion_tokens == 50
+        with pytest.raises(openai.APIError, match="the server is stopping"):
+            list(outlasting)
+        assert (server.process.wait(30), has_ended(child)) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("absent.gguf", "No such file"),
+        ("MODEL MODEL", "two models are called"),
+        ("MODEL -c 0", "n_ctx must be from 1"),
+        ("MODEL --max-requests 0", "--max-requests must be 1 or more"),
+        ("MODEL --api-key=", "the API key is empty"),
+        ("MODEL --preload -dev CUDA7", "no device 'CUDA7'"),
+    ],
+)
+def test_a_bad_start_says_why(path, words, reason):
+    arguments = [path if word == "MODEL" else word for word in words.split()]
+    assert reason in cli("server", "--port", "0", *arguments, status=1, timeout=60).stderr.splitlines()[0]
