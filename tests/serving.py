@@ -17,9 +17,9 @@ ENDLESS = {"max_tokens": 10**9, "extra_body": {"ignore_eos": True}}  # under --c
 
 
 class Server:
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, python=sys.executable):
         self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
-        command = [sys.executable, "-m", "llamapy", "server", "--port", "0", "-t", "1", *map(str, arguments)]
+        command = [python, "-m", "llamapy", "server", "--port", "0", "-t", "1", *map(str, arguments)]
         self.process = subprocess.Popen(command, stderr=self._log, env=os.environ | (env or {}))
         wait_until(lambda: "serving" in self.log or self.process.poll() is not None, 300)
         assert "serving" in self.log, self.log

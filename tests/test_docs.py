@@ -1,17 +1,30 @@
 """The manual's samples run, its links lead somewhere, and it covers the public names."""
 
+import os
 import re
+import shlex
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
+import drawings
+import local_tasks
 import options_page
 import pytest
 from helpers import ROOT, run, script
+from serving import Server
 
 import llamapy
 
 PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SAMPLES = {
     page.name: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text)) for page, text in PAGES.items()
+}
+COMMANDS = {
+    page.name: re.findall(
+        r"(?m)^(?:llamapy|cat|curl|python) .*", "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", text))
+    )
+    for page, text in PAGES.items()
 }
 TYPED = """
 import llamapy
@@ -24,13 +37,38 @@ def check(context: llamapy.Context, prompt: llamapy.Prompt) -> None:
 """
 
 
-@pytest.mark.parametrize("name", [name for name, code in SAMPLES.items() if code])
-def test_a_pages_samples_run_in_order(request, name, smol_q8, tmp_path):
+@pytest.fixture
+def folder(smol_q8, tmp_path):
+    """The files that the samples name."""
     (tmp_path / "model.gguf").symlink_to(smol_q8.path)
-    code = SAMPLES[name]
-    for address in sorted(set(re.findall(r"127\.0\.0\.1:\d+", code))):
-        code = code.replace(address, request.getfixturevalue("start_worker")().address)
-    assert script(code, cwd=tmp_path, env={"TQDM_DISABLE": "1"}).stdout
+    (tmp_path / "notes.txt").write_text("The ferry leaves at nine.\n")
+    drawings.circle().save(tmp_path / "photo.jpg")
+    (tmp_path / "tasks").mkdir()
+    local_tasks.write(tmp_path / "tasks")
+    return tmp_path
+
+
+@pytest.mark.one_engine
+@pytest.mark.parametrize("name", [name for name in SAMPLES if SAMPLES[name] or COMMANDS[name]])
+def test_a_pages_samples_run_in_order(request, name, folder, monkeypatch):
+    """Servers and workers get free ports in place of the page's."""
+    monkeypatch.chdir(folder)
+    env = {"TQDM_DISABLE": "1", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    addresses = {}
+
+    def here(text):
+        return re.sub(r"127\.0\.0\.1:\d+|http://localhost:8000", lambda found: addresses[found[0]], text)
+
+    with ExitStack() as stack:
+        for command in COMMANDS[name]:
+            words = shlex.split(command.removesuffix("&"), comments=True)
+            if words[:2] == ["llamapy", "server"]:
+                addresses["http://localhost:8000"] = stack.enter_context(Server(*words[2:])).url
+            elif words[:3] == ["llamapy", "worker", "--port"]:
+                addresses[f"127.0.0.1:{words[3]}"] = request.getfixturevalue("start_worker")().address
+            else:
+                assert run("bash", "-o", "pipefail", "-c", here(command), env=env).stdout
+        assert not SAMPLES[name] or script(here(SAMPLES[name]), env=env).stdout
 
 
 @pytest.mark.one_engine
@@ -47,7 +85,9 @@ def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         file = (page.parent / target).resolve() if target else page
         assert file.exists()
-        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", PAGES[file])
+        assert not anchor or re.search(
+            rf"(?im)^#+ {anchor.replace('-', '.')}$", re.sub("[`']", "", PAGES[file])
+        )
 
 
 def test_the_options_page_is_not_stale():

@@ -1,6 +1,7 @@
 """Each way to install, into a clean environment outside the checkout. None contacts upstream."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run, script
+from helpers import ROOT, run, script, user
+from serving import Server
 
 import llamapy
 from llamapy import _library
@@ -126,13 +128,50 @@ def install(what, version=None, env=None):
     return Path("venv/bin/python").absolute()
 
 
+EXTRAS = {"server": "server", "langchain": "langchain", "llama-index": "llama_index", "lm-eval": "lm_eval"}
+README = "".join(re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8")))
+
+
+def check_with_no_extras(python):
+    assert "Paris" in run(python, "-c", README).stdout
+    for extra, module in EXTRAS.items():
+        said = run(python, "-c", f"import llamapy.{module}", status=1).stderr
+        assert said.endswith(f'pip install ".[{extra}]"\n')
+    (line,) = run(python.with_name("llamapy"), "server", "model.gguf", status=1).stderr.splitlines()
+    assert line.endswith('pip install ".[server]"')
+
+
+def check_with_each_extra(python, source, smol_q8):
+    """Each extra is added to those before it, and is used at once."""
+    uses = {
+        "langchain": "llamapy.langchain.ChatLlamapy(model=path, max_tokens=2).invoke('a').text",
+        "llama_index": "llamapy.llama_index.Llamapy(model=path, max_tokens=2).complete('a').text",
+        "lm_eval": "llamapy.lm_eval.LlamapyLM(path).tok_encode('a')",
+    }
+    for extra, module in EXTRAS.items():
+        run(python, "-m", "pip", "install", "--no-compile", f"llamapy[{extra}] @ {source}", env=this_engine())
+        if module in uses:
+            source_code = f"import sys, llamapy.{module}\npath = sys.argv[1]\nassert {uses[module]}"
+            run(python, "-c", source_code, smol_q8.path)
+        else:
+            with Server(smol_q8.path, python=python) as server:
+                assert server.openai.chat.completions.create(
+                    model="", messages=user("a"), max_tokens=1
+                ).choices
+    assert "Paris" in run(python, "-c", README).stdout
+
+
 def test_a_wheel_on_the_oldest_python(clone, smol_q8):
     wheel = build(clone, "wheel", env=this_engine())
     names = zipfile.ZipFile(wheel).namelist()
     assert "llamapy/py.typed" in names
     assert any(name.endswith("dist-info/licenses/LICENSE") for name in names)
-    assert script(MAIN_JOB, smol_q8.path, python=install(wheel, "3.10")).stdout == "prefix False\n"
+    assert (
+        script(MAIN_JOB, smol_q8.path, python=(python := install(wheel, "3.10"))).stdout == "prefix False\n"
+    )
     assert "Paris" in run("venv/bin/llamapy", "run", smol_q8.path, "Capital of France?", "--temp", "0").stdout
+    check_with_no_extras(python)
+    check_with_each_extra(python, wheel.as_uri(), smol_q8)
 
 
 def test_an_sdist_on_a_new_python(clone, smol_q8):
@@ -148,6 +187,13 @@ def test_a_git_url_falls_back_when_upstream_is_out_of_reach(clone, smol_q8):
         source = f"import sys, llamapy\npath = sys.argv[1]\n{textwrap.dedent(MAIN_JOB)}"
         done = run(python, "-W", "always::RuntimeWarning", "-c", source, smol_q8.path, cwd=folder)
         assert (done.stdout, done.stderr.count("runs on conda-forge's build")) == ("conda-forge False\n", 1)
+
+
+def test_a_git_url_with_extras(clone, smol_q8):
+    python = install(f"llamapy[server,langchain] @ git+{clone.as_uri()}", env=this_engine())
+    assert "Paris" in run(python, "-c", f"import llamapy.langchain\n{README}").stdout
+    with Server(smol_q8.path, python=python) as server:
+        assert server.openai.chat.completions.create(model="", messages=user("a"), max_tokens=1).choices
 
 
 def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_q8, seeing_files):

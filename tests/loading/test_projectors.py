@@ -101,5 +101,5 @@ def test_smolvlm_answers_as_under_transformers(smolvlm, name):
 @pytest.mark.usefixtures("smolvlm")
 def test_the_command_answers_about_a_photo(tmp_path):
     drawings.colour("green").save(tmp_path / "photo.jpg")
-    words = ["--image", tmp_path / "photo.jpg", "What color is this image?", "--temp", "0"]
+    words = ["--image", tmp_path / "photo.jpg", "What color is this image?", "--temp", "0", "-n", "16"]
     assert "green" in cli("run", VISION_MODEL, *words).stdout.lower()

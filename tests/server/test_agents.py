@@ -1,4 +1,4 @@
-"""Agents' frameworks, unchanged, on a real model. It is so small that it must be made to call."""
+"""Agents' frameworks, unchanged, on a real model. It is so small that it must be told when to call."""
 
 from typing import Literal
 
@@ -57,7 +57,7 @@ async def test_openai_agents(client, weather, asked, kind, streams):
         "forecaster",
         model=kind("any name", client),
         model_settings=settings,
-        tools=[agents.function_tool(weather)],
+        tools=[agents.function_tool(weather, is_enabled=lambda *_: not asked)],
         output_type=Report,
     )
     if streams:

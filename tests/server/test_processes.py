@@ -59,7 +59,7 @@ def test_a_model_that_dies_fails_its_own_requests_and_comes_back(path):
             "1",
         )
         wait_until(lambda: server.health("a") == "ready")  # unasked
-        assert ask(server).usage.completion_tokens
+        assert ask(server).choices
         assert (server.health("a", "restarts"), server.health("b", "restarts")) == (1, 0)
         assert server.health("b", "requests") == 1
         other.close()
@@ -78,12 +78,12 @@ def test_a_lost_worker(path, start_worker):
             ask(server)
         assert server.http.get("/health").status_code == 503
         second = start_worker(port=port)
-        assert ask(server).usage.completion_tokens
+        assert ask(server).choices
 
         second.process.kill()  # while the model is idle, which nothing tells it of
         second.process.wait()
         start_worker(port=port)
-        assert ask(server).usage.completion_tokens
+        assert ask(server).choices
 
 
 def test_a_model_makes_way_for_one_that_needs_its_devices(path, start_worker):
@@ -122,7 +122,7 @@ def test_a_busy_model_ends_its_requests_before_it_makes_way(path):
 def test_an_idle_model_is_unloaded(path):
     with Server(f"a={path}", "--idle", "0.3", "--preload") as server:
         for _ in range(2):
-            assert ask(server).usage.completion_tokens
+            assert ask(server).choices
             wait_until(lambda: server.health("a") == "unloaded" and not server.children)
         assert server.health("a", "restarts") == 0
 
@@ -134,7 +134,7 @@ def test_a_model_that_cannot_load_is_tried_again(path, tmp_path):
             ask(server)
         assert (server.health("a"), server.children) == ("down", [])
         shutil.copy(path, tmp_path / "a.gguf")
-        assert ask(server).usage.completion_tokens
+        assert ask(server).choices
 
 
 def test_flags_reach_the_model(path, adapter_paths, tiny_file):
