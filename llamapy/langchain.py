@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import base64
+import io
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any, Literal
+
+import pydantic
 
 import llamapy
 
@@ -14,6 +18,7 @@ from ._adapting import EmbedderFields, GeneratorFields, name_of
 from ._extras import needs
 
 with needs("langchain"):
+    import pypdf
     from langchain_core import exceptions, output_parsers, runnables
     from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
     from langchain_core.embeddings import Embeddings
@@ -52,10 +57,31 @@ def _overflowing() -> Iterator[None]:
         raise _Overflow(str(error)) from None
 
 
+class _Whole(output_parsers.JsonOutputParser):
+    """LangChain's parsers mend JSON that was cut short, and would pass a part for the whole."""
+
+    def parse_result(self, result: list[Any], *, partial: bool = False) -> Any:
+        if not partial and result[0].message.response_metadata.get("finish_reason") == "length":
+            raise exceptions.OutputParserException("the reply was cut short; raise max_tokens or n_ctx")
+        return super().parse_result(result, partial=partial)
+
+
+class _WholeObject(output_parsers.PydanticOutputParser[Any], _Whole):
+    pass
+
+
 class ChatLlamapy(GeneratorFields, BaseChatModel):
     """`model` is a path, a hub name or an open `Model`. Calls take any option of `Context.generate`."""
 
+    model_config = pydantic.ConfigDict(extra="forbid")
+
     streaming: bool = False
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_network(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """LangChain passes these to any chat model. They are about a connection, and there is none."""
+        return {name: given[name] for name in given if name not in ("api_key", "timeout", "max_retries")}
 
     @property
     def _llm_type(self) -> str:
@@ -115,7 +141,7 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
         context, chat, options, name = self._request(messages, stop, kwargs)
         with _overflowing(), context.stream(chat, **options) as stream:
             for chunk in stream:
-                yield from _chunks(chunk, stream, name)
+                yield from _chunks(chunk, stream, name, self.output_version)
 
     async def _astream(
         self,
@@ -128,7 +154,7 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
         with _overflowing():
             async with context.astream(chat, **options) as stream:
                 async for chunk in stream:
-                    for each in _chunks(chunk, stream, name):
+                    for each in _chunks(chunk, stream, name, self.output_version):
                         yield each
 
     def batch(
@@ -189,11 +215,7 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
                 "input_schema",
             }
             model = self.bind(schema=schema if is_plain else convert_to_json_schema(schema), **kwargs)
-            parser = (
-                output_parsers.PydanticOutputParser(pydantic_object=given)
-                if is_class
-                else output_parsers.JsonOutputParser()
-            )
+            parser = _WholeObject(pydantic_object=given) if is_class else _Whole()
         if not include_raw:
             return model | parser
         assign = runnables.RunnablePassthrough.assign
@@ -221,9 +243,23 @@ def _for_core(message: BaseMessage) -> list[dict[str, Any]]:
         thoughts = [message.additional_kwargs.get("reasoning_content")]
         if isinstance(blocks := each["content"], list):
             thoughts += [block.get(block["type"]) for block in blocks if block["type"] in _THOUGHTS]
-            each["content"] = [block for block in blocks if block["type"] not in _SAID_ELSEWHERE] or ""
+            each["content"] = [_read(block) for block in blocks if block["type"] not in _SAID_ELSEWHERE] or ""
         each["reasoning_content"] = "\n\n".join(dict.fromkeys(filter(None, thoughts))) or None
     return sorted(found, key=lambda each: each["role"] != "tool")
+
+
+def _read(block: dict[str, Any]) -> dict[str, Any]:
+    """No engine takes a PDF, so a model gets its text."""
+    header, _, data = block.get("file", {}).get("file_data", "").partition(",")
+    if not header.startswith("data:application/pdf;"):
+        return block
+    try:
+        pages = [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(base64.b64decode(data))).pages]
+    except pypdf.errors.PyPdfError as error:
+        raise ValueError(f"a PDF in a message cannot be read: {error}") from None
+    if not "".join(pages).strip():
+        raise ValueError("a PDF in a message has no text; send its pages as images")
+    return {"type": "text", "text": "\n\n".join(pages)}
 
 
 def _summary(reply: llamapy.Completion, name: str) -> dict[str, Any]:
@@ -253,10 +289,12 @@ def _result(reply: llamapy.Completion, name: str) -> ChatResult:
 
 
 def _chunks(
-    chunk: llamapy.Chunk, stream: llamapy.Stream | llamapy.AsyncStream, name: str
+    chunk: llamapy.Chunk, stream: llamapy.Stream | llamapy.AsyncStream, name: str, version: str | None
 ) -> Iterator[ChatGenerationChunk]:
+    # Under v1, LangChain numbers the other blocks from 0 too, and joins those with the same number.
+    first = 1000 if version == "v1" else 0
     calls = [
-        ToolCallChunk(index=delta.index, id=delta.id, name=delta.name, args=delta.arguments)
+        ToolCallChunk(index=first + delta.index, id=delta.id, name=delta.name, args=delta.arguments)
         for delta in chunk.tool_call_deltas
     ]
     last = _summary(stream.completion, name) | {"chunk_position": "last"} if chunk.finish_reason else {}

@@ -7,6 +7,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import pydantic
+
 import llamapy
 
 from ._adapting import EmbedderFields, GeneratorFields, name_of
@@ -31,6 +33,8 @@ _REPLY_ROOM = 256  # tokens that LlamaIndex leaves for a reply, if there is no m
 
 class Llamapy(GeneratorFields, FunctionCallingLLM):
     """`model` is a path, a hub name or an open `Model`. Calls take any option of `Context.generate`."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
 
     @classmethod
     def class_name(cls) -> str:
@@ -215,6 +219,8 @@ class _Growing:
 class LlamapyEmbedding(EmbedderFields, BaseEmbedding):
     """`model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them."""
 
+    model_config = pydantic.ConfigDict(extra="forbid")
+
     query_prefix: str = ""
     document_prefix: str = ""
     embed_batch_size: int = 1024  # the embedder sizes its own batches
@@ -249,6 +255,8 @@ class LlamapyEmbedding(EmbedderFields, BaseEmbedding):
 
 class LlamapyRerank(EmbedderFields, BaseNodePostprocessor):
     """Keeps the `top_n` nodes that a cross-encoder scores highest, with those scores."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
 
     top_n: int = 2
 

@@ -66,7 +66,7 @@ def test_editing_pasting_and_commands(seeing_files, tmp_path):
     Image.fromarray(noise()).save(tmp_path / "my photo.png")
     terminal.type("/clear\r")
     assert "No such file" in terminal.type("/image absent.png\r")
-    assert "cannot" in terminal.type(f"/image {__file__}\r")
+    assert "is not a PNG" in terminal.type(f"/image {__file__}\r")
     assert "/help lists them" in terminal.type("/imagine\r")
     assert "/clear starts afresh" in terminal.type(f"\x1b[200~{'a' * 600}\x1b[201~\r")
     terminal.type(f"/image '{tmp_path}/my photo.png'\r")
@@ -75,10 +75,10 @@ def test_editing_pasting_and_commands(seeing_files, tmp_path):
 
 
 def test_ctrl_c_stops_the_reply_and_not_the_chat(path):
-    terminal = Terminal(path, "--regex", "Z{99999}", "--context-shift", "-n", "99999")
+    terminal = Terminal(path, "--regex", "[YZ]{99999}", "--context-shift", "-n", "99999")
     for _ in range(2):
         terminal.child.send("a\r")
-        terminal.child.expect("ZZZ")
+        terminal.child.expect("[YZ]{9}")
         assert "tokens/s" in terminal.type("\x03")
         terminal.type("/clear\r")
     terminal.leave("\x04")

@@ -1,14 +1,20 @@
-"""LangChain's own standard suites, and what they leave out."""
+"""LangChain's own standard suites, and what they leave out.
+
+They skip three tests that cannot apply: of keys in the environment, of recorded HTTP, and of LangChain's own
+serialization, which loads only the classes on its list.
+"""
 
 import asyncio
+import base64
 import io
 import pickle
 
 import httpx
 import pydantic
+import pypdf
 import pytest
 from helpers import EMBEDDING_MODEL, GREEDY, LANGUAGE_MODEL, Steps, noise, sound, user
-from langchain_core.exceptions import ContextOverflowError
+from langchain_core.exceptions import ContextOverflowError, OutputParserException
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_tests import integration_tests, unit_tests
 from PIL import Image
@@ -19,16 +25,27 @@ from llamapy.langchain import ChatLlamapy, LlamapyEmbeddings
 
 pytestmark = pytest.mark.one_engine
 
-TOO_SMALL = "SmolLM2-360M is too small: "
+# With no more than greedy sampling, a model this small repeats a call, or a joke, until it is cut off.
+STEADYING = {"parallel_tool_calls": False, "frequency_penalty": 0.6, "repeat_last_n": 48}
+
+
+def pdf(text):
+    writer, name = pypdf.PdfWriter(), pypdf.generic.NameObject
+
+    def entries(**given):
+        return pypdf.generic.DictionaryObject({name(f"/{key}"): value for key, value in given.items()})
+
+    page, drawing = writer.add_blank_page(200, 50), pypdf.generic.ContentStream(None, None)
+    font = entries(Type=name("/Font"), Subtype=name("/Type1"), BaseFont=name("/Helvetica"))
+    page[name("/Resources")] = entries(Font=entries(F=font))
+    drawing.set_data(f"BT /F 12 Tf ({text}) Tj ET".encode())
+    page.replace_contents(drawing)
+    writer.write(file := io.BytesIO())
+    return file.getvalue()
 
 
 class TestChatUnit(unit_tests.ChatModelUnitTests):
     chat_model_class, chat_model_params = ChatLlamapy, {"model": LANGUAGE_MODEL}
-    standard_chat_model_params = {
-        "temperature": 0,
-        "max_tokens": 100,
-        "stop": [],
-    }  # it has no network to retry
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +57,7 @@ class TestChatIntegration(integration_tests.ChatModelIntegrationTests):
     """The tests of media run on tiny models, and get their files from here and not from the web."""
 
     chat_model_class, chat_model_params, model_override_value = ChatLlamapy, None, None
-    supports_json_mode = supports_anthropic_inputs = True
+    supports_json_mode = supports_anthropic_inputs = supports_pdf_inputs = supports_pdf_tool_message = True
     supports_image_inputs = supports_image_tool_message = supports_audio_inputs = True
     supported_usage_metadata_details = {"invoke": ["cache_read_input"], "stream": ["cache_read_input"]}
 
@@ -55,11 +72,17 @@ class TestChatIntegration(integration_tests.ChatModelIntegrationTests):
         ):
             model = seeing("qwen2a" if "audio" in name else "gemma3", n_ctx=4096)
         Image.fromarray(noise()).save(picture := io.BytesIO(), "PNG")
-        content = sound() if "audio" in name else picture.getvalue()
+        content = sound() if "audio" in name else pdf("A title") if "pdf" in name else picture.getvalue()
         fetched = httpx.Response(200, content=content, request=httpx.Request("GET", "http://127.0.0.1"))
+        monkeypatch.setenv("LANGCHAIN_TESTS_USER_AGENT", "llamapy")
         monkeypatch.setattr(httpx, "get", lambda *_, **__: fetched)
         longest = 200 if any(word in name for word in ("tool", "structured", "json", "agent")) else 8
-        self.chat_model_params = {"model": model, "temperature": 0, "max_tokens": longest}
+        self.chat_model_params = {
+            "model": model,
+            "temperature": 0,
+            "max_tokens": longest,
+            "options": STEADYING,
+        }
         self.model_override_value = str(path)
 
     @pytest.fixture
@@ -147,12 +170,29 @@ def test_mistakes_are_errors(path, model):
         chat.invoke([HumanMessage([{"type": "image", "url": "http://127.0.0.1:9/a.png"}])])
 
 
+def test_a_pdf_is_its_text(model):
+    def count(data):
+        block = {"type": "file", "base64": base64.b64encode(data).decode(), "mime_type": "application/pdf"}
+        return ChatLlamapy(model=model).get_num_tokens_from_messages([HumanMessage([block])])
+
+    assert count(pdf("A title")) == len(model.chat_tokens(user("A title")))
+    for data, reason in ((pdf(""), "has no text"), (b"damaged", "cannot be read")):
+        with pytest.raises(ValueError, match=reason):
+            count(data)
+
+
+def test_a_structured_reply_that_is_cut_short_is_an_error(model):
+    with pytest.raises(OutputParserException, match="cut short"):
+        ChatLlamapy(model=model, max_tokens=1).with_structured_output({"type": "object"}).invoke("a")
+
+
 def test_counting_copying_and_prefixes(path, model, minilm):
     chat = ChatLlamapy(model=path, max_tokens=1)
     assert chat.get_num_tokens_from_messages([HumanMessage("a")]) == len(model.chat_tokens(user("a")))
     assert chat.model_copy(update={"seed": 1}, deep=True).context is chat.context
     assert pickle.loads(pickle.dumps(chat)).invoke("a").usage_metadata
-    assert chat._get_llm_string() != ChatLlamapy(model=path, max_tokens=2)._get_llm_string()
+    others = [ChatLlamapy(model=each, max_tokens=2) for each in (model, minilm)]
+    assert len({each._get_llm_string() for each in (chat, *others)}) == 3
     embeddings = LlamapyEmbeddings(model=minilm, query_prefix="query: ")
     assert embeddings.embed_query("a") == embeddings.embed_documents(["query: a"])[0]
     assert embeddings.embed_documents([]) == []

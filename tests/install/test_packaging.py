@@ -166,9 +166,8 @@ def test_a_wheel_on_the_oldest_python(clone, smol_q8):
     names = zipfile.ZipFile(wheel).namelist()
     assert "llamapy/py.typed" in names
     assert any(name.endswith("dist-info/licenses/LICENSE") for name in names)
-    assert (
-        script(MAIN_JOB, smol_q8.path, python=(python := install(wheel, "3.10"))).stdout == "prefix False\n"
-    )
+    python = install(wheel, "3.10")
+    assert script(MAIN_JOB, smol_q8.path, python=python).stdout == "prefix False\n"
     assert "Paris" in run("venv/bin/llamapy", "run", smol_q8.path, "Capital of France?", "--temp", "0").stdout
     check_with_no_extras(python)
     check_with_each_extra(python, wheel.as_uri(), smol_q8)
@@ -205,7 +204,8 @@ def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_
     expected |= {"LLAMA_BUILD_TOOLS=OFF", "GGML_CPU_ALL_VARIANTS=ON", "GGML_NATIVE=OFF"}
     assert expected <= set((bundled / "options.txt").read_text().splitlines())
     shutil.rmtree(upstream)
-    assert script(MAIN_JOB, smol_q8.path, python=(python := install(wheel))).stdout == "source True\n"
+    python = install(wheel)
+    assert script(MAIN_JOB, smol_q8.path, python=python).stdout == "source True\n"
     assert script(SEE, *seeing_files("idefics3"), python=python).stdout == "saw it\n"
 
 
