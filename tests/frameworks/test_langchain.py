@@ -25,9 +25,6 @@ from llamapy.langchain import ChatLlamapy, LlamapyEmbeddings
 
 pytestmark = pytest.mark.one_engine
 
-# With no more than greedy sampling, a model this small repeats a call, or a joke, until it is cut off.
-STEADYING = {"parallel_tool_calls": False, "frequency_penalty": 0.6, "repeat_last_n": 48}
-
 
 def pdf(text):
     writer, name = pypdf.PdfWriter(), pypdf.generic.NameObject
@@ -76,13 +73,10 @@ class TestChatIntegration(integration_tests.ChatModelIntegrationTests):
         fetched = httpx.Response(200, content=content, request=httpx.Request("GET", "http://127.0.0.1"))
         monkeypatch.setenv("LANGCHAIN_TESTS_USER_AGENT", "llamapy")
         monkeypatch.setattr(httpx, "get", lambda *_, **__: fetched)
-        longest = 200 if any(word in name for word in ("tool", "structured", "json", "agent")) else 8
-        self.chat_model_params = {
-            "model": model,
-            "temperature": 0,
-            "max_tokens": longest,
-            "options": STEADYING,
-        }
+        longest = 300 if any(word in name for word in ("tool", "structured", "json", "agent")) else 8
+        # Left to itself, a model this small repeats a call, or a joke, until it is cut off.
+        options = {"parallel_tool_calls": False, "repeat_penalty": 1.3 if "structured_output" in name else 1}
+        self.chat_model_params = {"model": model, "temperature": 0, "max_tokens": longest, "options": options}
         self.model_override_value = str(path)
 
     @pytest.fixture
