@@ -58,14 +58,15 @@ class Chat:
                 advice = ". /clear starts afresh, and --context-shift lets a chat go on." if is_full else ""
                 print(f"llamapy: {error}{advice}", file=sys.stderr)
 
-    def _take(self, line: str, interruptible: bool) -> None:
-        if command := _COMMAND.fullmatch(line):
+    def _take(self, line: str, at_terminal: bool) -> None:
+        command = _COMMAND.fullmatch(line)
+        if command and (at_terminal or f"/{command[1]} " in _HELP):  # only a person mistypes one
             self._command(command[1], command[2] or "")
         elif line:
             is_escaped = line.startswith("//") and _COMMAND.fullmatch(line[1:])
             turn, self._media = user_turn(self._media, line[1:] if is_escaped else line), []
             system = [{"role": "system", "content": self._system}] if self._system else []
-            reply = self._printer.reply([*system, *self._turns, turn], interruptible)
+            reply = self._printer.reply([*system, *self._turns, turn], interruptible=at_terminal)
             if reply.text or reply.finish_reason != "cancelled":
                 self._turns += [turn, reply.message]
 
@@ -94,6 +95,16 @@ def _path(typed: str) -> Path:
     return Path(typed)
 
 
+def _enter(event: Any) -> None:
+    """Where a terminal does not mark what is pasted, more text has come with the same read."""
+    line = event.current_buffer
+    ahead = "".join(key.data for key in event.app.key_processor.input_queue).lstrip()
+    if ahead and ahead[0].isprintable() and "/" not in (ahead[0], line.text[:1]):
+        line.insert_text("\n")
+    else:
+        line.validate_and_handle()
+
+
 def _typed() -> Iterator[str]:
     """A terminal marks what is pasted, so its lines come as one. The history is never written to disk."""
     from prompt_toolkit import PromptSession
@@ -101,6 +112,7 @@ def _typed() -> Iterator[str]:
     from prompt_toolkit.output import create_output
 
     keys = KeyBindings()
+    keys.add("enter")(_enter)
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
     note("/help lists the commands. Ctrl-D leaves.")

@@ -92,7 +92,8 @@ class Generate(Job):
     async def _pieces(self, choices: list[_Choice]) -> AsyncGenerator[list[Piece], None]:
         """Chunks come in bursts, and all of a burst goes on as one piece."""
         news = asyncio.Event()
-        unfinished = {choice: asyncio.create_task(choice.read(news, self.streaming)) for choice in choices}
+        reading = news, self.streaming, "schema" in self.options
+        unfinished = {choice: asyncio.create_task(choice.read(*reading)) for choice in choices}
         try:
             while unfinished:
                 await news.wait()
@@ -135,7 +136,7 @@ class _Choice:
         self._index, self._vocab = index, vocab
         self._reply: llamapy.Completion | None = None
 
-    async def read(self, news: asyncio.Event, streaming: bool) -> None:
+    async def read(self, news: asyncio.Event, streaming: bool, validates: bool) -> None:
         n_tokens = n_reasoning = 0
         try:
             async for chunk in self.stream:
@@ -144,7 +145,9 @@ class _Choice:
                 n_reasoning = n_tokens if chunk.reasoning else n_reasoning
                 if streaming and not chunk.finish_reason:
                     news.set()
-            self._reply = reply = await asyncio.to_thread(lambda: self.stream.completion)  # it validates
+            if validates:  # against a schema, which can take a while
+                await asyncio.to_thread(lambda: self.stream.completion)
+            self._reply = reply = self.stream.completion
             self.ending = Ending(reply.finish_reason, reply.stop_string, reply.usage, n_reasoning)
         except Exception as error:
             self.error = error

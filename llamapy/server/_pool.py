@@ -112,10 +112,8 @@ class Hosted:
         self._changed.set()
 
     def _comes_back(self) -> bool:
-        """A model that has died is started again unasked, until it would have been unloaded anyway."""
-        if self.state != "down" or not self.restarts:
-            return False
-        if self._seconds_left() <= 0:
+        """A model that is down is started again unasked, until it would have been unloaded anyway."""
+        if self.state == "down" and self._seconds_left() <= 0:
             self.state = "unloaded"
         return self.state == "down"
 
@@ -147,7 +145,8 @@ class Hosted:
             others = pool.loaded() if asking else []
             process = self._process = Process(self._on_change)
             level = logging.getLogger("llamapy").level or logging.ERROR
-            loaded = await process.start(Load(self._recipe, any(not each.is_busy for each in others), level))
+            load = Load(self._recipe, any(not each.is_busy for each in others), level)
+            loaded = await process.start(load, has_neighbours=len(pool.models) > 1)
             if loaded == Loaded():
                 return process
             await process.stop()

@@ -56,6 +56,16 @@ def test_a_chat_remembers_its_turns(path, context):
     assert replies == f"{first}\n{second}\n"
 
 
+def test_a_piped_chat_takes_commands_and_other_slashes_as_text(path, model):
+    lines = "a\n/clear\n/system Be.\n/shrug b\n/bye\nc"
+    said = cli("run", path, "-n", "0", "--speed", input=lines).stderr
+    lengths = [
+        len(model.chat_tokens(chat))
+        for chat in (user("a"), [{"role": "system", "content": "Be."}, *user("/shrug b")])
+    ]
+    assert [int(line.split()[1]) for line in said.splitlines()] == lengths
+
+
 def test_a_prompt_file(path, context, typed):
     expected = context.generate(user("  Zoë\n\nasks"), max_tokens=12, **GREEDY).text
     assert output("run", path, "-f", typed("  Zoë\n\nasks"), *SHORT) == expected + "\n"

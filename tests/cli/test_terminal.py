@@ -58,6 +58,8 @@ def test_editing_pasting_and_commands(seeing_files, tmp_path):
     assert terminal.prompt_length("\x1b[A\x7f\r") == length(
         pasted, OK, *user("one\n\ntw")
     )  # up, and backspace
+    terminal.type("/clear\r")
+    assert terminal.prompt_length("one\r\rtwo\r") == length(pasted)  # a paste that is not marked
     for keys in ("dropped\x03", "/system Be brief.\r", "/clear\r"):
         assert "prompt:" not in terminal.type(keys)
     system = {"role": "system", "content": "Be brief."}

@@ -3,6 +3,7 @@
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
 import openai
@@ -132,8 +133,9 @@ def test_a_model_that_cannot_load_is_tried_again(path, tmp_path):
         (tmp_path / "a.gguf").write_text("damaged")
         with pytest.raises(openai.InternalServerError, match="not a GGUF file"):
             ask(server)
-        assert (server.health("a"), server.children) == ("down", [])
-        shutil.copy(path, tmp_path / "a.gguf")
+        assert server.health("a") == "down"
+        Path(shutil.copy(path, tmp_path / "new")).rename(tmp_path / "a.gguf")
+        wait_until(lambda: server.health("a") == "ready")  # unasked, since a load balancer would not ask
         assert ask(server).choices
 
 
@@ -153,6 +155,12 @@ def test_flags_reach_the_model(path, adapter_paths, tiny_file):
         )
 
 
+def test_models_that_share_the_cores_do_not_spin_on_them(path, monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    with Server(f"a={path}", f"b={path}", "--preload") as server:
+        assert [child.environ()["GOMP_SPINCOUNT"] for child in server.children] == ["300"] * 2
+
+
 def test_no_child_outlives_a_killed_server(path):
     with Server(f"a={path}", f"b={path}", "--preload", "--context-shift") as server:
         stream, children = endless(server), server.children
@@ -160,6 +168,14 @@ def test_no_child_outlives_a_killed_server(path):
         assert len(children) == 2
         wait_until(lambda: all(map(has_ended, children)))
         stream.close()
+
+
+def test_ctrl_c_ends_it_quietly(path):
+    with Server(path, "--preload") as server:
+        (child,) = server.children
+        for process in (server.process, child):  # as a terminal does
+            process.send_signal(signal.SIGINT)
+        assert (server.process.wait(30), has_ended(child)) == (130, True)
 
 
 def test_sigterm_drains(path):
