@@ -10,6 +10,7 @@ import io
 import pickle
 
 import httpx
+import numpy as np
 import pydantic
 import pypdf
 import pytest
@@ -50,6 +51,18 @@ def larger():
     return llamapy.Model.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct", "q8_0", progress=False)
 
 
+@pytest.fixture(scope="module")
+def brevity(larger):
+    """Left to itself, a model this small repeats a call, or a joke, until it is cut off."""
+    has_quote = np.array([b'"' in larger.vocab.piece(token) for token in range(larger.n_vocab)])
+
+    def end_long_strings(tokens, logits):
+        is_long = has_quote[tokens[-17]] and not has_quote[tokens[-16:]].any()
+        return logits + 50 * has_quote if is_long else logits
+
+    return {"parallel_tool_calls": False, "logits_processor": end_long_strings}
+
+
 class TestChatIntegration(integration_tests.ChatModelIntegrationTests):
     """The tests of media run on tiny models, and get their files from here and not from the web."""
 
@@ -59,7 +72,7 @@ class TestChatIntegration(integration_tests.ChatModelIntegrationTests):
     supported_usage_metadata_details = {"invoke": ["cache_read_input"], "stream": ["cache_read_input"]}
 
     @pytest.fixture(autouse=True)
-    def parameters(self, request, monkeypatch, larger, seeing, path):
+    def parameters(self, request, monkeypatch, larger, brevity, seeing, path):
         name, model = request.node.originalname, larger
         if name in (
             "test_image_inputs",
@@ -73,10 +86,9 @@ class TestChatIntegration(integration_tests.ChatModelIntegrationTests):
         fetched = httpx.Response(200, content=content, request=httpx.Request("GET", "http://127.0.0.1"))
         monkeypatch.setenv("LANGCHAIN_TESTS_USER_AGENT", "llamapy")
         monkeypatch.setattr(httpx, "get", lambda *_, **__: fetched)
-        longest = 300 if any(word in name for word in ("tool", "structured", "json", "agent")) else 8
-        # Left to itself, a model this small repeats a call, or a joke, until it is cut off.
-        options = {"parallel_tool_calls": False, "repeat_penalty": 1.3 if "structured_output" in name else 1}
-        self.chat_model_params = {"model": model, "temperature": 0, "max_tokens": longest, "options": options}
+        self.chat_model_params = {"model": model, "temperature": 0, "max_tokens": 8}
+        if model is larger and any(word in name for word in ("tool", "structured", "json", "agent")):
+            self.chat_model_params |= {"max_tokens": 150, "options": brevity}
         self.model_override_value = str(path)
 
     @pytest.fixture

@@ -189,7 +189,7 @@ def test_a_git_url_falls_back_when_upstream_is_out_of_reach(clone, smol_q8):
 
 
 def test_a_git_url_with_extras(clone, smol_q8):
-    python = install(f"llamapy[server,langchain] @ git+{clone.as_uri()}", env=this_engine())
+    python = install(f"llamapy[server,langchain] @ git+file://localhost{clone}", env=this_engine())
     assert "Paris" in run(python, "-c", f"import llamapy.langchain\n{README}").stdout
     with Server(smol_q8.path, python=python) as server:
         assert server.openai.chat.completions.create(model="", messages=user("a"), max_tokens=1).choices

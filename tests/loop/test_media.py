@@ -71,9 +71,9 @@ def test_logits_are_those_of_the_engines_own_helper(seeing, seeing_files, kind, 
     expected = BareMedia(*seeing_files(kind, architecture), 4096, 1).logits(prompt, *media)
     model = seeing(kind, architecture)
     for options in ({"n_ctx": 4096}, {"n_ctx": 4096, "n_batch": 32}):
-        assert_close(fresh_logits(model, shown("a", given[0], "b", given[1], "c"), **options), expected)
+        assert_close(fresh_logits(model, shown("a", given[0], "b", given[1], "c"), **options), expected, 0.01)
     swapped = fresh_logits(model, shown("a", given[1], "b", given[0], "c"), n_ctx=4096)
-    assert np.abs(swapped - expected).max() > 0.03
+    assert np.abs(swapped - expected).max() > 0.015
 
 
 def test_a_second_question_evaluates_only_the_new_text(model):

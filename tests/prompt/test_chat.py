@@ -226,7 +226,7 @@ def test_content_in_parts(model):
         (user(5), TypeError, "content of message 0"),
         (user(b"a"), TypeError, "only JSON values"),
         (user("\ud800"), ValueError, "surrogate"),
-        (user([{"type": "image_url", "image_url": "x"}]), ValueError, "only text"),
+        (user([{"type": "image_url", "image_url": "x"}]), ValueError, "never opened or fetched"),
     ],
 )
 def test_bad_messages(model, messages, error, reason):
