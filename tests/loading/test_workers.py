@@ -215,7 +215,7 @@ def test_what_is_not_a_usable_worker_is_a_prompt_error(rpc, answer, reason):
     def reply():
         for _ in range(2):
             with server.accept()[0] as connection:
-                connection.recv(64)
+                connection.recv(33, socket.MSG_WAITALL)  # the engine sends its greeting in parts
                 connection.sendall(answer)
             if reason != "version":  # only then does the engine follow our greeting with its own
                 return
