@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -101,6 +102,10 @@ class ContextHandle(Handle[native.llama_context]):
         self._has_short_windows = not params.swa_full
         self.copies_window = bool(self.window) and (self._has_short_windows or not self.kv_unified)
         self.forgets = self._has_short_windows or not self.rewinds
+        # That engine saves cells that have left the window too, and then finds no room to restore them.
+        saves_stale_cells = process.start().route == "conda-forge" and self.kv_unified
+        has_spare_seq = self.n_seq_max < native.llama_max_parallel_sequences()
+        self._isolates_windows = saves_stale_cells and self.copies_window and has_spare_seq
         self._cache = native.llama_get_memory(self.pointer)
         self.has_cache = bool(self._cache)
         self.memory = self._measure(model, lines)
@@ -199,7 +204,8 @@ class ContextHandle(Handle[native.llama_context]):
     ) -> bytearray | None:
         """None past `limit` bytes. A checkpoint has only recurrent state and sliding windows."""
         flags = native.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if is_checkpoint else 0
-        with log.explained(Error, "cannot read the cache"), self.lock:
+        isolated = self._window_alone(seq) if is_checkpoint and self._isolates_windows else nullcontext()
+        with log.explained(Error, "cannot read the cache"), self.lock, isolated:
             size = native.llama_state_seq_get_size_ext(self.pointer, self.check_seq(seq), flags)
             if size > limit:
                 return None
@@ -208,6 +214,19 @@ class ContextHandle(Handle[native.llama_context]):
             if native.llama_state_seq_get_data_ext(self.pointer, buffer, size, seq, flags) != size:
                 raise Error
         return state
+
+    @contextmanager
+    def _window_alone(self, seq: int) -> Iterator[None]:
+        """Lend what precedes a sequence's window to an id that is never evaluated."""
+        start = max(0, native.llama_memory_seq_pos_max(self._memory, self.check_seq(seq)) + 1 - self.window)
+        spare = self.n_seq_max  # a shared cache takes ids up to the engine's own limit
+        native.llama_memory_seq_cp(self._memory, seq, spare, 0, start)
+        native.llama_memory_seq_rm(self._memory, seq, 0, start)
+        try:
+            yield
+        finally:
+            native.llama_memory_seq_cp(self._memory, spare, seq, 0, start)
+            native.llama_memory_seq_rm(self._memory, spare, -1, -1)
 
     def import_state(
         self, seq: int, state: bytes | bytearray | memoryview, length: int, is_checkpoint: bool = False

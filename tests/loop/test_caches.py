@@ -77,8 +77,7 @@ def test_many_forks_fit_a_cache_that_is_sized_by_its_window(tiny_file):
         forks = [trunk.fork() for _ in range(3)]
         for stream in [fork.stream(max_tokens=300, seed=n, ignore_eos=True) for n, fork in enumerate(forks)]:
             list(stream)
-        # The older engine's checkpoints hold more than the window, so here they find no room.
-        assert steps.take() <= 3 * 300 or llamapy.engine().route == "conda-forge"
+        assert steps.take() <= 3 * 300
         trunk = forks[0]
         assert_close(trunk.logits, fresh_logits(model, trunk.tokens, n_ctx=4096, swa_full=True, **EXACT))
 
