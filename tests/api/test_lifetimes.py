@@ -256,7 +256,7 @@ ROUNDS = {
 @pytest.mark.parametrize("kind", ROUNDS)
 def test_nothing_leaks_with_the_collector_off(path, adapter_paths, kind):
     source = f"""
-        import gc, psutil
+        import ctypes, gc, psutil
         from llamapy._safe.handle import live_allocations
         gc.disable()
         model = llamapy.Model(path)
@@ -264,6 +264,7 @@ def test_nothing_leaks_with_the_collector_off(path, adapter_paths, kind):
         def rounds(count):
             for _ in range(count):
                 {ROUNDS[kind]}
+            ctypes.CDLL(None).malloc_trim(0)  # or freed pages would count, some MiB more or less each time
             return psutil.Process().memory_info().rss / 2**20, live_allocations()
         (before, handles), (after, handles_after) = rounds(100), rounds(200)
         assert handles_after == handles == 3, (handles, handles_after)
