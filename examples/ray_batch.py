@@ -54,7 +54,7 @@ class Embed:
 
 
 def stage(rows: Any, actor: type, model: str, cores: int, gpus: int = 0, **options: Any) -> Any:
-    """Ray starts a lost actor again, and runs its batch again."""
+    """By default, Ray Data starts a lost actor again, and runs its batch again."""
     resources = ray.cluster_resources()
     count = int(resources["GPU"] // gpus if gpus else resources["CPU"] // cores)
     return rows.map_batches(
@@ -64,8 +64,6 @@ def stage(rows: Any, actor: type, model: str, cores: int, gpus: int = 0, **optio
         batch_size=32,
         num_cpus=cores,
         num_gpus=gpus,
-        max_restarts=-1,
-        max_task_retries=-1,
     ).materialize()  # so that each stage has the whole cluster
 
 
