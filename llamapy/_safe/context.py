@@ -102,7 +102,7 @@ class ContextHandle(Handle[native.llama_context]):
         self._has_short_windows = not params.swa_full
         self.copies_window = bool(self.window) and (self._has_short_windows or not self.kv_unified)
         self.forgets = self._has_short_windows or not self.rewinds
-        # That engine saves cells that have left the window too, and then finds no room to restore them.
+        # conda-forge's engine saves cells that have left the window too, and finds no room to restore them.
         saves_stale_cells = process.start().route == "conda-forge" and self.kv_unified
         has_spare_seq = self.n_seq_max < native.llama_max_parallel_sequences()
         self._isolates_windows = saves_stale_cells and self.copies_window and has_spare_seq
@@ -183,16 +183,18 @@ class ContextHandle(Handle[native.llama_context]):
     def copy(self, source: int, target: int) -> bool:
         """Let the empty sequence `target` share all of `source`'s cells, or leave it empty and say so."""
         if not self.kv_unified:  # the engine would put the copy off until the next batch, after other edits
-            length = native.llama_memory_seq_pos_max(self._memory, self.check_seq(source)) + 1
-            return self.import_state(target, self.export_state(source) or b"", length)
+            return self.import_state(target, self.export_state(source) or b"", self._length(source))
         native.llama_memory_seq_cp(self._memory, self.check_seq(source), self.check_seq(target), -1, -1)
         if not self._has_short_windows:
             return True
         # The engine never reuses a shared cell, so shared windows would soon fill their small cache.
-        length = native.llama_memory_seq_pos_max(self._memory, source) + 1
+        length = self._length(source)
         if not length:  # the whole window is gone. The other layers' cells still serve a checkpoint.
             return True
         return self.import_state(target, self.export_state(source, True) or b"", length, is_checkpoint=True)
+
+    def _length(self, seq: int) -> int:
+        return native.llama_memory_seq_pos_max(self._memory, self.check_seq(seq)) + 1
 
     def window_start(self, seq: int) -> float:
         """The oldest position whose cells a sliding window has not given to other tokens."""
@@ -218,7 +220,7 @@ class ContextHandle(Handle[native.llama_context]):
     @contextmanager
     def _window_alone(self, seq: int) -> Iterator[None]:
         """Lend what precedes a sequence's window to an id that is never evaluated."""
-        start = max(0, native.llama_memory_seq_pos_max(self._memory, self.check_seq(seq)) + 1 - self.window)
+        start = max(0, self._length(seq) - self.window)
         spare = self.n_seq_max  # a shared cache takes ids up to the engine's own limit
         native.llama_memory_seq_cp(self._memory, seq, spare, 0, start)
         native.llama_memory_seq_rm(self._memory, seq, 0, start)
@@ -245,7 +247,7 @@ class ContextHandle(Handle[native.llama_context]):
         except Error:
             read = 0
         is_whole = 0 < read == len(state) and (not is_checkpoint or self.trim(seq, length))
-        if is_whole and native.llama_memory_seq_pos_max(self._memory, seq) == length - 1:
+        if is_whole and self._length(seq) == length:
             return True
         self.clear([seq])
         return False
