@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <optional>
 
 using namespace llamapy;
@@ -94,6 +95,11 @@ void find_logits(llamapy_batch & batch, const Segments & segments) {
             batch.logits.push_back(llama_get_logits_ith(batch.context, int32_t(batch.logits.size())));
         }
     }
+}
+
+// A NaN in a token's hidden state reaches all of its logits, so the first tells.
+bool has_nan(const llamapy_batch & batch) {
+    return std::any_of(batch.logits.begin(), batch.logits.end(), [](float * row) { return row && std::isnan(*row); });
 }
 
 void collect_hidden(llamapy_batch & batch) {
@@ -206,11 +212,16 @@ int32_t llamapy_batch_sample(llamapy_batch * batch, const llamapy_segment * firs
         if (batch->hidden_of_outputs_only.has_value()) {
             collect_hidden(*batch);
         }
-        sample(*batch, segments, sampled);
+        burst->has_nan = has_nan(*batch);
+        if (burst->has_nan) {  // it may have reached the other rows too, and a sampler cannot take a token back
+            std::fill_n(sampled, n_segments, LLAMA_TOKEN_NULL);
+        } else {
+            sample(*batch, segments, sampled);
+        }
         const int32_t done = ++burst->n_steps;
         const double spent = std::chrono::duration<double>(Clock::now() - batch->launched).count();
         const bool wanted = batch->end_burst.exchange(false) || batch->cancel;
-        burst->goes_on = follow(segments, vocab, sampled) && !wanted;
+        burst->goes_on = follow(segments, vocab, sampled) && !wanted && !burst->has_nan;
         if (!burst->goes_on || done >= most || spent + spent / done > burst->seconds || is_draft_due(segments, *burst)) {
             return 0;
         }

@@ -139,6 +139,7 @@ struct llamapy_burst {
     int32_t n_steps;  // the most, and afterwards the number done. Over 1, all segments need samplers and no masks.
     double seconds;   // it ends when another step would make it last longer
     bool goes_on;     // afterwards: no reply has ended, and nobody has asked for the burst to end
+    bool has_nan;     // afterwards: some logits of its last step are NaN, so nothing was sampled from that step
     // It also ends when a draft is worth checking: when, for some n, the chances of the samplers' n likeliest guesses
     // add up to more than `break_even[n - 1]`. Each sampler makes up to `longest_draft` guesses.
     const float * break_even;

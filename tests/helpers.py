@@ -177,7 +177,7 @@ class Steps:
     def _record(self, batch):
         outcome = self._read(batch)
         entries = [entry for entry in self._step.entries if entry.tokens and entry.request in outcome.results]
-        if entries and not outcome.interrupted:
+        if entries and not outcome.mishap:
             fed_back = max(len(outcome.results[e.request].cached) - len(e.tokens) for e in entries)
             self.batches += [sum(len(entry.tokens) for entry in entries), *[len(entries)] * fed_back]
             self.longest_burst = max(self.longest_burst, 1 + fed_back)

@@ -31,6 +31,8 @@ MAY_IMPORT = {
     "__main__": {"_cli"},
 }
 FILES = sorted(file.relative_to(ROOT) for file in (ROOT / "llamapy").rglob("*.py"))
+SCHEDULING = [f"scheduling/{file.stem}" for file in FILES if "scheduling" in file.parts]
+NEED_NO_ENGINE = [*SCHEDULING, "step", "cache/manager", "cache/prefix_tree", "cache/slot"]
 
 
 def tree_of(file):
@@ -56,7 +58,7 @@ def test_imports_follow_the_layers():
         assert imported_layers(file) <= {layer, *MAY_IMPORT[layer]}, file
 
 
-@pytest.mark.parametrize("name", ["scheduler", "request_state", "step", "cache/manager", "cache/prefix_tree"])
+@pytest.mark.parametrize("name", NEED_NO_ENGINE)
 def test_scheduling_needs_no_engine(name):
     from_safe = [each for each in imported(Path(f"llamapy/_loop/{name}.py")) if "._safe." in each]
     assert all("._safe.spans." in each for each in from_safe)

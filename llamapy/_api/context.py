@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast, overlo
 
 from typing_extensions import Unpack
 
-from .._loop.cache.options import StorageOptions
-from .._loop.cache.storage import Storage
+from .._loop.cache.limits import limits_of
+from .._loop.commands import Flush, SetAdapters, Sleep
 from .._loop.generation import GenerationLoop
-from .._loop.outputs import EvaluationOutput, GenerationOutput, RequestOutput
-from .._loop.requests import AdaptRequest, EvaluateRequest, SleepRequest
+from .._loop.outputs import EvaluationOutput, GenerationOutput
+from .._loop.requests import EvaluateRequest
 from .._loop.results import Completion, Score
+from .._loop.store.opening import open_store
+from .._loop.store.options import StorageOptions
 from .._prompt.chat import Chat
 from .._prompt.prepare import Prompt, Tokens, read, read_choice
 from .._safe.context import Memory, with_more
@@ -76,16 +78,23 @@ class Context(Closing):
         owner, drafter = open_with_drafter(parent, options, hooks, options["draft"])
         try:
             warn_if_past_training(model, options, owner.length_limit)
-            key = StateKey(model, options, owner.handle.flash_attn)
-            projector = encoder.projection.projector.fingerprint if encoder.projection else ""
-            storage = Storage(owner, options, partial(key.for_cache, projector=projector))
+            projector = encoder.projection.projector if encoder.projection else None
+            key = StateKey(model, options, owner.handle.flash_attn, owner.length_limit, projector)
+            store = open_store(options, limits_of(owner), key.for_cache)
         except BaseException:
             owner.close()
             if drafter:
                 drafter.close()
             raise
         self._loop = GenerationLoop(
-            owner, storage, encoder.vocab, options["n_threads"], hooks, drafter, encoder.embeddings
+            owner,
+            store,
+            options["checkpoint_ram"],
+            encoder.vocab,
+            options["n_threads"],
+            hooks,
+            drafter,
+            encoder.embeddings,
         )
         self._parent: LoadedModel | None = parent
         self._encoder = encoder
@@ -127,6 +136,10 @@ class Context(Closing):
     def max_length(self) -> int:
         """The most tokens of one request, with its reply."""
         return self._loop.max_length
+
+    def reachable_length(self) -> int:
+        """Measure how much of `max_length` the memory that is free now would let a request have."""
+        return self._loop.reachable_length()
 
     @property
     def n_seq_max(self) -> int:
@@ -336,29 +349,29 @@ class Context(Closing):
         return sequence.Sequence(self._builder, self._files)
 
     def set_adapters(self, adapters: Adapters) -> None:
-        """Use these adapters, or none. Waits for earlier requests to end, and empties the cache."""
+        """Use these adapters, or none. Waits for earlier requests to end, and evicts their conversations."""
         scales = scales_of(adapters, self._weights)
         handles = handles_of(scales)
         name = " ".join(sorted(f"{handle.fingerprint}*{scale}" for handle, scale in handles.items()))
         with self._changing_adapters:
-            self._loop.complete(RequestOutput(AdaptRequest(tokens=[], scales=handles, name=name)))
+            self._loop.carry_out(SetAdapters(handles, name))
             self._adapters = scales
 
     def sleep(self) -> None:
         """Free the cache and its buffers, once earlier requests have ended.
 
-        The conversations move to host memory. The next request wakes the context, and raises `DeviceError` if
-        the memory is not free by then.
+        The conversations move to host memory, and the next request wakes the context. Either raises
+        `DeviceError` if the memory is not free, and then nothing is lost.
         """
-        self._loop.complete(RequestOutput(SleepRequest(tokens=[])))
+        self._loop.carry_out(Sleep())
 
     def flush(self) -> None:
-        """Write the conversations to any `cache_dir`, once earlier requests have ended, and wait for that.
+        """Write the conversations to any `cache_dir`, and wait for that, but for no running request.
 
         They are written anyway when they are evicted, and on `sleep` and `close`. This guards against a
         crash.
         """
-        self._loop.flush_to_disk()
+        self._loop.carry_out(Flush())
 
     def close(self) -> None:
         """Stop all requests, write the conversations to any `cache_dir`, and free the cache."""

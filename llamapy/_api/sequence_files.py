@@ -19,9 +19,9 @@ class SequenceFiles:
         self._loop, self._encoder, self.key = loop, encoder, key
 
     def write(self, path: Path, tokens: list[int], logits: Logits, state: bytearray | None) -> None:
-        """Raises `OSError`."""
+        """Save a sequence. Raises `OSError`."""
         media = media_in(tokens)
-        setting, data = self._setting(logits.adapters, bool(media)), memoryview(state or b"")
+        setting, data = self.key.setting(logits.adapters, bool(media)), memoryview(state or b"")
         state_file.write(
             path, state_file.Saved(self.key.model, setting, for_users(tokens), logits.values, data, media)
         )
@@ -42,18 +42,12 @@ class SequenceFiles:
         except ValueError as error:
             raise StateError(f"cannot load {source}: {error}") from None
         fits = (
-            saved.setting == self._setting(adapters, bool(saved.media))
+            self.key.fits(saved.setting, adapters, bool(saved.media))
             and len(saved.logits) == self._encoder.vocab.n_tokens
             and for_users(tokens) == saved.tokens
         )
         logits = Logits(saved.logits, adapters) if fits else None
         return EvaluateRequest(tokens=tokens, logits=logits, state=saved.state, pin=Pin())
-
-    def _setting(self, adapters: str, has_media: bool) -> bytes:
-        projection = self._encoder.projection
-        return self.key.setting(
-            adapters, projection.projector.fingerprint if projection and has_media else ""
-        )
 
     def _with_media(self, saved: state_file.Saved) -> list[int]:
         """Lay each medium out afresh, since another projector or engine may make other tokens of it."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from .._safe import context_params, process
 from .._safe.context import ContextHandle, Memory, held_on, with_more
 from .._safe.context_params import (
+    CELLS,
     CacheOptions,
     ComputeOptions,
     DraftRole,
@@ -30,7 +31,6 @@ from .._util.options import resolve
 from .devices import describe
 from .drafts import AskedDraft, DraftPlan, plan_draft
 
-CELLS = 256  # the engine rounds a cache up to a multiple of this
 _MARGIN = 2**30  # of a GPU's memory, left for its driver and for pools that grow. At most a quarter of it.
 _MIB = 2**20
 
@@ -131,6 +131,11 @@ def fits(more: Mapping[str, int], layout: Layout) -> bool:
     return fits_host and all(more.get(name, 0) <= max(0, room[name]) for name in room)
 
 
+def fits_after(needed: Mapping[str, int], released: Mapping[str, int], layout: Layout) -> bool:
+    """Tell whether the bytes that are needed can be had, once those that are released are free."""
+    return fits({name: needed.get(name, 0) - released.get(name, 0) for name in {*needed, *released}}, layout)
+
+
 def check_host_memory(what: str, needed: int) -> None:
     """Linux grants more memory than it has, and ends the process when that is touched."""
     if needed > (available := host.available_memory()):
@@ -140,7 +145,10 @@ def check_host_memory(what: str, needed: int) -> None:
 
 
 def open_context(model: ModelHandle, params: Params) -> ContextHandle:
-    """Raises `DeviceError` if the context does not fit in memory, and says what would."""
+    """Make a context, or raise a `DeviceError` that says what size would fit.
+
+    Measuring reads the model's file again. If that has gone or changed, the engine's own failure must tell.
+    """
     # Generous, in floats: keys and values, attention scores and masks, and recurrent state.
     per_token = 4 * model.n_layer * model.n_embd + params.n_ubatch * (model.n_head + 2)
     bound = 4 * (params.n_ctx * per_token + params.n_seq_max * model.n_layer * model.n_embd * 512)
@@ -152,7 +160,7 @@ def open_context(model: ModelHandle, params: Params) -> ContextHandle:
 
     with allocating():
         try:
-            if bound > host.available_memory():
+            if bound > host.available_memory() and model.file.is_unchanged:
                 with dry_model(model.file, model.layout, model.options) as dry:
                     needed = _needs(dry, params).get(CPU, 0)
                 check_host_memory(f"a context with n_ctx={params.n_ctx}", needed)
@@ -166,20 +174,31 @@ def open_context(model: ModelHandle, params: Params) -> ContextHandle:
 
 
 def largest_size(
-    model: ModelHandle, sizes: Sequence[int], params_for: Callable[[int], Params], released: Mapping[str, int]
+    model: ModelHandle,
+    sizes: Sequence[int],
+    params_for: Callable[[int], Params],
+    released: Mapping[str, int],
+    at_most: Callable[[int], Mapping[str, int]] | None = None,
 ) -> int | None:
-    """The largest of these rising sizes of a context that fits, once the bytes `released` are free."""
+    """Find the largest of these rising sizes of a context that fits, once the bytes `released` are free.
 
-    def overflows(n_ctx: int) -> bool:
-        try:
-            needed = _needs(dry, params_for(n_ctx))
-        except Error:
-            return True
-        return not fits({name: size - released.get(name, 0) for name, size in needed.items()}, model.layout)
+    `at_most` bounds the bytes of a size, for when the model's file can no longer be measured.
+    """
 
-    with dry_model(model.file, model.layout, model.options) as dry:
+    def largest(needs: Callable[[int], Mapping[str, int]]) -> int | None:
+        def overflows(n_ctx: int) -> bool:
+            try:
+                return not fits_after(needs(n_ctx), released, model.layout)
+            except Error:
+                return True
+
         n_fitting = bisect.bisect_left(sizes, True, key=overflows)
-    return sizes[n_fitting - 1] if n_fitting else None
+        return sizes[n_fitting - 1] if n_fitting else None
+
+    if not model.file.is_unchanged:
+        return largest(at_most) if at_most else None
+    with dry_model(model.file, model.layout, model.options) as dry:
+        return largest(lambda n_ctx: _needs(dry, params_for(n_ctx)))
 
 
 def _needs(dry: ModelHandle, params: Params) -> dict[str, int]:

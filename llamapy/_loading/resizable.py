@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from .._safe.batch import BatchedContext
 from .._safe.context import ContextHandle, WholeState, Window
-from .._safe.context_params import NO_ROLE, CacheOptions, DraftRole, Params, for_generation, n_ctx_limit
+from .._safe.context_params import (
+    CELLS,
+    NO_ROLE,
+    CacheOptions,
+    DraftRole,
+    Params,
+    for_generation,
+    n_ctx_limit,
+)
 from .._safe.hooks import Hooks
 from .._safe.model import CPU, ModelHandle
-from .._util.errors import DeviceError
+from .._util.errors import ContextFullError, DeviceError, as_lack_of_memory
 from . import measuring
-from .measuring import CELLS
 
 
 class ResizableContext(BatchedContext):
-    """`handle` and `batch` are replaced at each move, and are closed while it sleeps.
+    """Grows, sleeps and wakes. `handle` and `batch` are new after each move, and closed while it sleeps.
 
     The old cache is freed before the new one is made, with its state in host memory meanwhile. So a GPU needs
-    room only for the larger of the two. One thread at a time may use it.
+    room only for the larger of the two. That state is kept until a new cache has taken it, so a move that
+    runs out of memory loses nothing. One thread at a time may move it.
     """
 
     def __init__(
@@ -39,7 +49,7 @@ class ResizableContext(BatchedContext):
         can_grow = self.handle.n_ctx < self.n_ctx_limit
         self.length_limit = self.n_ctx_limit // self.n_streams if can_grow else self.handle.max_length
         self.is_intact = True  # whether the last move brought every sequence along
-        self._least_size = self.handle.n_ctx
+        self._least_size = self._waking_size = self.handle.n_ctx
 
     @property
     def n_streams(self) -> int:
@@ -50,39 +60,76 @@ class ResizableContext(BatchedContext):
     def is_asleep(self) -> bool:
         return self.handle.closed
 
-    def sleep(self) -> None:
-        """Move the sequences to host memory, and free the cache and the working buffers."""
-        self._state = self.handle.export_all()
-        self._free()
+    def sleep(self, n_cells: int) -> None:
+        """Move the sequences, which hold `n_cells`, to host memory, and free the cache and its buffers.
 
-    def wake(self, n_cells: int) -> None:
-        """Come back at the least size that has these cells. Raises `DeviceError`, and then sleeps on."""
-        size = min(self._doubled(self._least_size, n_cells), self.handle.n_ctx)
-        self._open(measuring.open_context(self._model, self._params(size)))
-
-    def grow(self, n_cells: int) -> bool:
-        """Make room for these cells, and return whether the memory allowed it.
-
-        Raises `DeviceError` if not even the old size can be had again. It is then asleep.
+        Raises `DeviceError` if host memory has no room for them, and then stays awake.
         """
-        with measuring.allocating():
-            old, size = self.handle, self._affordable_size(n_cells)
+        self._state = self.handle.export_all()
+        self.free(n_cells)
+
+    def free(self, n_cells: int = 0) -> None:
+        """Free the cache, and whatever is only there. It will wake at the least size that has these cells."""
+        self._waking_size = min(self._doubled(self._least_size, n_cells), self.handle.n_ctx)
+        super().close()
+        self.handle.turn.wait_for_cleanups()
+
+    def wake(self) -> None:
+        """Come back from sleep. Raises `DeviceError`, and then sleeps on."""
+        with as_lack_of_memory("cannot wake the context"):
+            self._open(measuring.open_context(self._model, self._params(self._waking_size)))
+
+    def grow(self, n_cells: int) -> None:
+        """Make room for these cells, if the memory allows it.
+
+        Raises `DeviceError` if the move fails. If not even the old size can be had again, it is then asleep.
+        """
+        with measuring.allocating(), as_lack_of_memory("cannot grow the context"):
+            old = self.handle
+            size = self._affordable_size(n_cells, self._doubled(old.n_ctx, n_cells))
             if size is None:
-                return False
+                return
             params = self._params(size)
             shortens_windows = not (old.has_short_windows or params.swa_full)
             self._state = old.export_all()
-            windows = old.take_windows() if shortens_windows and old.kv_unified and old.window else []
-            self._free()
             try:
-                larger = ContextHandle(self._model, params)
-            except DeviceError:  # the device had less than it said
-                self.wake(old.n_ctx)
-                return False
-            self._open(larger, windows)
+                try:
+                    windows = old.take_windows() if shortens_windows and old.kv_unified and old.window else []
+                finally:
+                    self.free(old.n_ctx)
+                with as_lack_of_memory("cannot grow the context"):
+                    self._open(ContextHandle(self._model, params), windows)
+            except DeviceError:  # there was less than the system said
+                self.wake()
+                return
             if shortens_windows:  # its windows would not fit back into a smaller cache
                 self._least_size = size
-            return True
+
+    def reachable_length(self) -> int:
+        """Return the most tokens of one sequence that the free memory allows. Any thread may call this."""
+        with measuring.allocating():
+            size = self.handle.n_ctx
+            with suppress(DeviceError), as_lack_of_memory("cannot measure the context"):
+                if size < self.n_ctx_limit:
+                    size = self._affordable_size(size + 1, self.n_ctx_limit) or size
+        return min(self.length_limit, size // self.n_streams)
+
+    def too_long(self, n_tokens: int) -> ContextFullError:
+        """Make the error for a prompt that the model could take, if there were the memory to grow."""
+        handle, reachable = self.handle, self.reachable_length()
+        limit = reachable if reachable < n_tokens else handle.max_length
+        needed = (
+            sum(each.cache for each in handle.memory.values()) * n_tokens * self.n_streams // handle.n_ctx
+        )
+        advice = 'type_k="q8_0" and type_v="q8_0" halve that'
+        if handle.on_gpu:
+            advice += f", and fit_ctx={n_tokens} has the model leave room for it"
+        return ContextFullError(
+            f"the prompt has {n_tokens} tokens, but the context holds {limit}, and there is no memory for it "
+            f"to grow further: its cache would take {needed / 2**20:,.0f} MiB. {advice}.",
+            n_tokens=n_tokens,
+            limit=limit,
+        )
 
     def close(self) -> None:
         super().close()
@@ -100,29 +147,34 @@ class ResizableContext(BatchedContext):
             size *= 2
         return min(size, self.n_ctx_limit)
 
-    def _affordable_size(self, n_cells: int) -> int | None:
-        """Double the size, so that moves are few. If that does not fit, take what does."""
-        wanted, held = self._doubled(self.handle.n_ctx, n_cells), measuring.own_bytes(self.handle)
-        state_size = sum(memory.cache for memory in self.handle.memory.values())
-        released = held | {CPU: held.get(CPU, 0) - state_size}
-        # No buffer grows faster than the size, so this bound usually saves asking the engine.
-        at_most = {
-            name: held.get(name, 0) * wanted // self.handle.n_ctx - released[name] for name in released
-        }
-        if measuring.fits(at_most, self._model.layout):
-            return wanted
-        sizes = [*range(n_cells + -n_cells % CELLS, wanted, CELLS), wanted]
-        return measuring.largest_size(self._model, sizes, self._params, released)
+    def _affordable_size(self, least: int, wanted: int) -> int | None:
+        """Return the size that is wanted, or else the largest from `least` on that fits."""
+        handle, held = self.handle, measuring.own_bytes(self.handle)
+        state_size = sum(memory.cache for memory in handle.memory.values())
+        released = {} if self.is_asleep else held | {CPU: held.get(CPU, 0) - state_size}
 
-    def _free(self) -> None:
-        super().close()
-        self.handle.turn.wait_for_cleanups()
+        def at_most(size: int) -> dict[str, int]:  # no buffer grows faster than the size
+            return {name: each * size // handle.n_ctx for name, each in held.items()}
+
+        if measuring.fits_after(
+            at_most(wanted), released, self._model.layout
+        ):  # this saves asking the engine
+            return wanted
+        sizes = [*range(least + -least % CELLS, wanted, CELLS), wanted]
+        return measuring.largest_size(self._model, sizes, self._params, released, at_most)
 
     def _open(self, handle: ContextHandle, windows: list[Window] | None = None) -> None:
-        super().__init__(handle)
-        if self._role.feeds_mtp or self._role.is_mtp:
-            self.batch.keep_hidden(of_outputs_only=self._role.is_mtp)
-        state, self._state = self._state, None
-        self.is_intact = (
-            state is not None and handle.import_all(state) and handle.separate_windows(windows or [])
-        )
+        """Take a new context, and move any state into it. If that raises, the new context is freed."""
+        opened = BatchedContext(handle)
+        try:
+            if self._role.feeds_mtp or self._role.is_mtp:
+                opened.batch.keep_hidden(of_outputs_only=self._role.is_mtp)
+            state = self._state
+            is_intact = (
+                state is not None and handle.import_all(state) and handle.separate_windows(windows or [])
+            )
+        except BaseException:
+            opened.close()
+            handle.turn.wait_for_cleanups()
+            raise
+        self.handle, self.batch, self.is_intact, self._state = handle, opened.batch, is_intact, None

@@ -1,5 +1,5 @@
 """The loop behind every call that computes.
 
-The scheduler turns requests into a step, the runner executes it, and outputs turn its results into what the
-caller reads.
+The scheduler turns requests and commands into a step, the runner executes it, and outputs turn its results
+into what the caller reads.
 """

@@ -177,6 +177,3 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
 
     def _reset(self) -> None:
         self._waiting.clear()
-
-    def _before_freeing(self) -> None:
-        """It keeps nothing."""

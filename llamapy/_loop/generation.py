@@ -1,10 +1,8 @@
-"""A context's loop: schedule a step, launch it, sample from it, and hand its results to the outputs."""
+"""A context's loop: ask the scheduler for a step, carry it out, and hand its results to the outputs."""
 
 from __future__ import annotations
 
 import _thread
-import itertools
-import threading
 from contextlib import suppress
 
 from .._loading.resizable import ResizableContext
@@ -13,48 +11,63 @@ from .._safe.hooks import Hooks
 from .._safe.spans import spans_in
 from .._safe.threads import turns
 from .._safe.tokenizer.vocab import VocabHandle
-from .._util.errors import ContextFullError, DeviceError
+from .._util.errors import DeviceError
 from .cache.editor import window_starts
-from .cache.storage import Storage
+from .cache.limits import limits_of
+from .commands import Command, Flush, SetAdapters, Sleep
 from .encoding import Encode, Encodings
 from .loop import Loop
-from .outputs import RequestOutput
-from .requests import LoopRequest, SleepRequest
+from .outputs import CommandOutput, RequestOutput
+from .requests import LoopRequest
 from .runner import Runner, burst_seconds
-from .scheduler import Scheduler
+from .scheduling.scheduler import Scheduler
 from .speculation.drafter import Drafter
-from .step import Step, StepResult
+from .step import (
+    BatchResult,
+    BatchStep,
+    CommandStep,
+    EditStep,
+    EncodeStep,
+    GiveUpStep,
+    GrowStep,
+    Limits,
+    LookUpStep,
+    WaitStep,
+    WakeStep,
+)
+from .store.store import ConversationStore
 from .text_writer import TextWriter
 
 
-class GenerationLoop(Loop[RequestOutput]):
+class GenerationLoop(Loop[RequestOutput | CommandOutput]):
     what = "context"
 
     def __init__(
         self,
         owner: ResizableContext,
-        storage: Storage,
+        store: ConversationStore,
+        checkpoint_ram: int,
         vocab: VocabHandle,
         n_threads: int | None,
         hooks: Hooks | None,
         drafter: Drafter | None,
         encode: Encode,
     ) -> None:
+        self._resizable, self._store, self._checkpoint_ram = owner, store, checkpoint_ram
+        self.n_ctx, self.max_length, self.drafter = owner.n_ctx_limit, owner.length_limit, drafter
         super().__init__(owner, n_threads)
-        self.n_ctx, self.max_length = owner.n_ctx_limit, owner.length_limit
-        self._resizable, self._storage, self.drafter = owner, storage, drafter
-        self._runner = Runner(owner, storage.limits(), vocab, hooks, drafter)
-        self._scheduler = self._new_scheduler()
+        self._runner = Runner(owner, self._limits(), vocab, hooks, drafter)
+        self._scheduler = Scheduler(self._runner.limits, store)
         self._outputs: dict[LoopRequest, RequestOutput] = {}
+        self._commands: dict[Command, CommandOutput] = {}
         self._writer = TextWriter()
         self._holds_text = hooks is None  # a hook may wait for the reader of its stream
         self._encodings = Encodings(encode, self.wake)
-        self._is_in_step = False
-        self._closing = threading.RLock()
+        store.on_progress = self.wake
 
     def __del__(self) -> None:
-        """A finalizer must not wait for a disk or a GPU, so a thread stores what a dropped context holds."""
-        if self._storage.disk and not self.closed and not process.exiting:
+        """Have a thread store what a dropped context holds, since a finalizer must not wait for a disk."""
+        if self._store.has_disk and not self.closed and not process.exiting:
             _thread.start_new_thread(self.close, ())
 
     @property
@@ -62,9 +75,11 @@ class GenerationLoop(Loop[RequestOutput]):
         """Names the adapters in effect, and their scales."""
         return self._runner.adapters
 
-    def submit(self, output: RequestOutput) -> None:
-        """Also raises `ValueError`."""
-        for _, span in spans_in(output.request.tokens):
+    # On callers' threads
+
+    def submit(self, output: RequestOutput | CommandOutput) -> None:
+        """Queue a request or a command. Raises `ClosedError`, `QueueFullError` and `ValueError`."""
+        for _, span in spans_in(output.request.tokens) if isinstance(output, RequestOutput) else ():
             if not span.shape.is_causal and span.shape.n_tokens > self.context.n_ubatch:
                 raise ValueError(
                     f"{span.medium.name} has {span.shape.n_tokens} tokens that this model must see at once, "
@@ -72,14 +87,27 @@ class GenerationLoop(Loop[RequestOutput]):
                 )
         super().submit(output)
 
-    def flush_to_disk(self) -> None:
-        """Later requests wait for the conversations to be copied, but not for them to be written."""
+    def carry_out(self, command: Command) -> None:
+        """Wait until a command is done, and the disk has the conversations. Requests go on meanwhile."""
         self.check_open()
-        if self._storage.disk:
-            self.complete(RequestOutput(SleepRequest(tokens=[], frees=False)))
-            self._storage.disk.store_now((), self.adapters)
+        if isinstance(command, Flush) and not self._store.has_disk:
+            return
+        process.claim_compute()
+        self._store.write_missing()
+        self.complete(CommandOutput(command))
+        self._store.wait_until_written()
+
+    def reachable_length(self) -> int:
+        """Return the most tokens of one request that the free memory would let the cache grow to."""
+        self.check_open()
+        return self._resizable.reachable_length()
 
     def close(self) -> None:
+        is_holding_it_up = self._is_own_thread() or turns.is_in_hook()
+        if self._store.has_disk and is_holding_it_up and not process.exiting:
+            self._begin_closing()
+            _thread.start_new_thread(self.close, ())  # which can wait for the step to end
+            return
         try:
             super().close()
         finally:
@@ -88,157 +116,20 @@ class GenerationLoop(Loop[RequestOutput]):
             if self.drafter:
                 self.drafter.close()
 
+    def _may_abort_to_close(self) -> bool:
+        return self.context.can_truncate or not self._store.has_disk
+
     def _before_freeing(self) -> None:
-        if self._unfinished:  # the last step is still under way, and `_reset` follows it
-            return
-        with self._closing:
-            try:
-                if not turns.is_in_hook() and process.can_compute():
-                    self._storage.store_all(self._scheduler.cache, self.adapters)
-            finally:
-                self._scheduler = self._new_scheduler()  # without its snapshots
-
-    def _new_scheduler(self) -> Scheduler:
-        return Scheduler(self._runner.limits, self._runner.adapters, self._storage.budget)
-
-    def _step(self, n_threads: int) -> None:
-        if self._resizable.is_asleep and not self._wake_up():
-            return
-        self._is_in_step = True
-        runner, step, adapters = self._runner, self._schedule(), self.adapters
-        batch = runner.prepare(step, n_threads)
-        with runner.launch(batch):  # from here until `sample`, a GPU computes in the background
-            if self._is_text_due():
-                self._write_text()  # of earlier steps
-            runner.make_masks(batch)
-            runner.sample(batch)
-        outcome = runner.read(batch)
-        evicted = self._scheduler.update(step, outcome)
-        self._take_results(outcome)
-        if evicted and self._storage.disk:
-            self._storage.disk.store_later(evicted, adapters)
-        if not step.entries and not outcome.emptied:
-            self._act_between_batches(step)
-        self._is_in_step = False
-
-    def _act_between_batches(self, step: Step) -> None:
-        for output in filter(None, map(self._outputs.get, step.outgrown)):
-            self._finish(output, None if output.cut_short() else self._out_of_memory(output.request))
-        if step.cells_wanted:
-            self._grow(step.cells_wanted)
-        elif step.sleep:
-            self._sleep(step.sleep)
-        elif not step.outgrown and (self._scheduler.running or self._scheduler.looking_up):
-            self._flush()
-            self.wake.wait()  # for the projector or the disk
-
-    def _grow(self, n_cells: int) -> None:
-        old = self.context
-        with suppress(DeviceError):  # it is then asleep, and the next step tries to wake it
-            self._resizable.grow(n_cells)
-        if self.context.n_ctx < n_cells:
-            self._scheduler.refuse_growth(n_cells)
-        if self.context is not old:
-            self._follow_move()
-
-    def _sleep(self, request: SleepRequest) -> None:
-        self._storage.store_all(self._scheduler.cache, self.adapters, waits=request.frees)
-        if request.frees:
-            self._resizable.sleep()
-            if self.drafter:
-                self.drafter.sleep()
-        self._finish(self._outputs[request])
-
-    def _wake_up(self) -> bool:
-        """If the memory is not there, the requests fail, and the context sleeps on with its conversations."""
-        for output in list(itertools.takewhile(_wants_sleep, self._outputs.values())):
-            self._finish(output)
-        if not self._outputs:
-            return False
+        """Flush, on the closer's thread: at exit, the loop could not start one of its own."""
         try:
-            self._resizable.wake(self._scheduler.cache.n_cells_held)
-        except DeviceError as error:
-            self._write_text()
-            self._writer = TextWriter()
-            for output in list(self._outputs.values()):
-                self._finish(output, None if _wants_sleep(output) else error)
-            return False
-        self._follow_move()
-        return True
-
-    def _follow_move(self) -> None:
-        limits = self._storage.limits()
-        self._runner.move_to(self._resizable, limits)
-        self._scheduler.resize(limits, self._resizable.is_intact, window_starts(self.context))
-
-    def _out_of_memory(self, request: LoopRequest) -> ContextFullError:
-        cells, cache_bytes = self.context.n_ctx, sum(each.cache for each in self.context.memory.values())
-        needed = cache_bytes * len(request.tokens) * self._resizable.n_streams // cells
-        length, advice = self.context.max_length, 'type_k="q8_0" and type_v="q8_0" halve that'
-        if self.context.on_gpu:
-            advice += f", and fit_ctx={len(request.tokens)} has the model leave room for it"
-        return ContextFullError(
-            f"the prompt has {len(request.tokens)} tokens, but the context holds {length}, and there is no "
-            f"memory for it to grow: its cache would take {needed / 2**20:,.0f} MiB. {advice}."
-        )
-
-    def _schedule(self) -> Step:
-        for job in self._encodings.take_done():
-            if job.error:
-                self._finish(self._outputs[job.request], job.error)
-            else:
-                self._scheduler.add_encoded(job.request, job.encoded)
-        disk = self._storage.disk
-        for request, found in disk.take_found() if disk else ():
-            self._scheduler.add_from_disk(request, found)
-        step = self._scheduler.schedule()
-        if disk and step.to_look_up:
-            resume_from = self._scheduler.cache.resume_from
-            disk.look_up(step.to_look_up, self.adapters, lambda *match: resume_from(*match).length, self.wake)
-        for request, spans in step.to_encode.items():
-            self._encodings.start(request, spans)
-        for request, n_cached in step.started.items():
-            self._outputs[request].start(n_cached)
-        if step.max_steps == 1:  # it may have a prompt, and take long
-            self._write_text()
-        # A step of single tokens is soon over, and an abort costs recurrent models their cache.
-        if any(len(entry.tokens) > 1 for entry in step.entries):
-            self._abortable = {self._outputs[entry.request] for entry in step.entries}
-        return step
-
-    def _take_results(self, outcome: StepResult) -> None:
-        """Hand results to their outputs. Text that ends no reply may wait for a GPU's next step."""
-        self._abortable = ()
-        may_wait = self._holds_text
-        for request, result in outcome.results.items():
-            self._writer.add(self._outputs[request], result)
-            may_wait &= result.goes_on
-        self._writer.end_step()
-        if not may_wait or (self._is_text_due() and not self.context.on_gpu):
-            self._write_text()
-        for output, error in self._writer.take_ended():
-            self._finish(output, error)
-
-    def _is_text_due(self) -> bool:
-        return self._writer.is_due(burst_seconds(len(self._scheduler.running)))
-
-    def _write_text(self) -> None:
-        self._updated += self._writer.write()
-        self._flush()
-
-    def _add(self, output: RequestOutput) -> None:
-        self._outputs[output.request] = output
-        self._scheduler.add(output.request)
-
-    def _remove(self, output: RequestOutput) -> None:
-        del self._outputs[output.request]
-        self._writer.forget(output)
-        self._scheduler.finish(output.request)
-        self._runner.finish(output.request)
-        self._encodings.cancel(output.request)
-
-    def _n_waiting(self) -> int:
-        return len(self._scheduler.waiting)
+            if self._store.has_disk and not self._unfinished and process.can_compute():
+                self._store.write_missing()
+                self._accept(CommandOutput(Flush()))
+                while self._unfinished:
+                    self._step(self.context.n_threads)
+                self._store.wait_until_written()
+        finally:
+            self._store.free_ram()
 
     def _on_arrival(self) -> None:
         if self._scheduler.running:
@@ -246,21 +137,169 @@ class GenerationLoop(Loop[RequestOutput]):
         else:
             self.wake.after_burst()
 
+    def _n_waiting(self) -> int:
+        return len(self._scheduler.waiting)
+
+    # On the loop's thread
+
+    def _step(self, n_threads: int) -> None:
+        self._take_answers()
+        step = self._scheduler.schedule()
+        for request, n_cached in self._scheduler.take_started().items():
+            self._outputs[request].start(n_cached)
+        match step:
+            case BatchStep():
+                self._run_batch(step, n_threads)
+            case EditStep(edits):
+                self._scheduler.cache.update(edits, self._runner.edit(edits))
+            case LookUpStep():
+                self._store.look_up(step, self.adapters)
+            case EncodeStep(request, spans):
+                self._encodings.start(request, spans)
+            case _ if self._end_replies_before_a_pause():
+                pass  # the step may no longer be needed
+            case GrowStep(n_cells):
+                self._grow(n_cells)
+            case WakeStep():
+                self._wake_up()
+            case GiveUpStep(request):
+                output = self._outputs[request]
+                self._finish(
+                    output, None if output.cut_short() else self._resizable.too_long(len(request.tokens))
+                )
+            case CommandStep(command):
+                self._obey(command)
+            case WaitStep():
+                self.wake.wait()
+
+    def _take_answers(self) -> None:
+        """Pass on what the projector and the disk have finished."""
+        for job in self._encodings.take_done():
+            if job.error:
+                self._finish(self._outputs[job.request], job.error)
+            else:
+                self._scheduler.add_encoded(job.request, job.encoded)
+        for request, found in self._store.take_found():
+            self._scheduler.add_from_disk(request, found)
+
+    def _run_batch(self, step: BatchStep, n_threads: int) -> None:
+        runner = self._runner
+        if step.max_steps == 1:  # it may have a prompt, and take long
+            self._write_text()
+        if step.abortable:
+            self._abortable = {self._outputs[entry.request] for entry in step.entries}
+        batch = runner.prepare(step, n_threads)
+        with runner.launch(batch):  # from here until `sample`, a GPU computes in the background
+            if self._is_text_due():
+                self._write_text()  # of earlier steps
+            runner.make_masks(batch)
+            runner.sample(batch)
+        outcome = runner.read(batch)
+        self._abortable = ()
+        self._scheduler.update(step, outcome)
+        self._take_results(outcome)
+
+    def _obey(self, command: Command) -> None:
+        error = None
+        try:
+            match command:
+                case Sleep() if not self._resizable.is_asleep:
+                    n_cells = self._scheduler.cache.n_cells_held
+                    self._resizable.sleep(n_cells)
+                    self._scheduler.is_asleep = True
+                    if self.drafter:
+                        self.drafter.sleep(n_cells)
+                case SetAdapters(scales, name):
+                    self._runner.set_adapters(scales, name)
+                    self._scheduler.cache.change_adapters(name)
+        except DeviceError as lack_of_memory:
+            error = lack_of_memory
+        self._finish(self._commands[command], error)
+
+    def _grow(self, n_cells: int) -> None:
+        old = self.context
+        with suppress(DeviceError):
+            self._resizable.grow(n_cells)
+        if self._resizable.is_asleep:
+            self._scheduler.is_asleep = True
+        elif self.context is not old:
+            self._follow_move()
+        if self.context.n_ctx < n_cells:
+            self._scheduler.refuse_growth(n_cells)
+
+    def _wake_up(self) -> None:
+        """Wake the context. If the memory is not there, all that wait end, and it sleeps on with no loss."""
+        try:
+            self._resizable.wake()
+        except DeviceError as error:
+            for output in list(self._outputs.values()):
+                self._finish(output, None if output.cut_short() else error)
+            for command, waiting in list(self._commands.items()):
+                self._finish(waiting, None if isinstance(command, Sleep) else error)
+        else:
+            self._follow_move()
+
+    def _limits(self) -> Limits:
+        return limits_of(self._resizable, self._store.ram_limit, self._checkpoint_ram)
+
+    def _follow_move(self) -> None:
+        limits = self._limits()
+        self._runner.move_to(self._resizable, limits)
+        self._scheduler.resize(limits, self._resizable.is_intact, window_starts(self.context))
+
+    def _take_results(self, outcome: BatchResult) -> None:
+        """Hand results to their outputs. Text that ends no reply may wait for a GPU's next step."""
+        may_wait = self._holds_text
+        for request, result in outcome.results.items():
+            self._writer.add(self._outputs[request], result)
+            may_wait &= result.goes_on
+        self._writer.end_step()
+        if not may_wait or (self._is_text_due() and not self.context.on_gpu):
+            self._write_text()
+        self._finish_ended()
+
+    def _is_text_due(self) -> bool:
+        return self._writer.is_due(burst_seconds(len(self._scheduler.running)))
+
+    def _write_text(self) -> None:
+        self._updated += self._writer.write()
+        self._wake_readers()
+
+    def _finish_ended(self) -> bool:
+        ended = self._writer.take_ended()
+        for output, error in ended:
+            self._finish(output, error)
+        return bool(ended)
+
+    def _end_replies_before_a_pause(self) -> bool:
+        """Write the text that was held back, and return whether that ended any reply."""
+        self._write_text()
+        return self._finish_ended()
+
+    def _add(self, output: RequestOutput | CommandOutput) -> None:
+        if isinstance(output, CommandOutput):
+            self._commands[output.command] = output
+            self._scheduler.add_command(output.command)
+        else:
+            self._outputs[output.request] = output
+            self._scheduler.add(output.request)
+
+    def _remove(self, output: RequestOutput | CommandOutput) -> None:
+        if isinstance(output, CommandOutput):
+            del self._commands[output.command]
+            self._scheduler.finish_command(output.command)
+            return
+        del self._outputs[output.request]
+        self._writer.forget(output)
+        self._scheduler.finish(output.request)
+        self._runner.finish(output.request)
+        self._encodings.cancel(output.request)
+
     def _reset(self) -> None:
         for request in self._outputs:
             self._runner.finish(request)
             self._encodings.cancel(request)
-        if (
-            self.closed and self._storage.disk and not self._is_in_step
-        ):  # the cache is sound, and is to be stored
-            for request in self._outputs:
-                self._scheduler.finish(request)
-        else:
-            self._scheduler = self._new_scheduler()
-            self._scheduler.cache.clear()
-        self._outputs.clear()
-        self._writer, self._abortable, self._is_in_step = TextWriter(), (), False
-
-
-def _wants_sleep(output: RequestOutput) -> bool:
-    return isinstance(output.request, SleepRequest)
+        self._outputs, self._commands, self._writer, self._abortable = {}, {}, TextWriter(), ()
+        self._scheduler = Scheduler(self._runner.limits, self._store, self.adapters)
+        self._scheduler.cache.clear()
+        self._scheduler.is_asleep = self._resizable.is_asleep

@@ -7,6 +7,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import nullcontext, suppress
+from enum import Enum, auto
 from typing import ClassVar, Generic, TypeVar
 
 from .._safe import process
@@ -23,6 +25,12 @@ _O = TypeVar("_O", bound=Output)
 MAX_QUEUE = 65_536  # requests that wait on one loop
 
 
+class LoopState(Enum):
+    OPEN = auto()
+    CLOSING = auto()  # its requests are being ended, and its cache is still whole
+    CLOSED = auto()
+
+
 class Wake:
     """Brings a loop back to its queues, from a burst or from `wait`. Any thread or finalizer may call it."""
 
@@ -35,12 +43,12 @@ class Wake:
         self.after_burst()
 
     def after_burst(self) -> None:
-        """The same, but a burst may run its course."""
+        """Wake the loop, but let a burst run its course."""
         if self._calls.empty():
             self._calls.put(None)
 
     def wait(self) -> None:
-        """Until there has been a call since the last wait."""
+        """Wait until there has been a call since the last wait."""
         self._calls.get()
 
 
@@ -51,12 +59,12 @@ class Loop(ABC, Generic[_O]):
     closes_first = True
 
     def __init__(self, owner: BatchedContext, n_threads: int | None) -> None:
-        self.closed = False
+        self.state = LoopState.OPEN
         self._owner, self._n_threads = owner, n_threads
         # Appending to a deque takes no lock, so a finalizer may cancel.
         self._arrivals: deque[_O] = deque()
         self._cancellations: deque[_O] = deque()
-        self._starting = threading.RLock()
+        self._starting, self._closing = threading.RLock(), threading.RLock()
         self._task: ComputeTask | None = None
         self._unfinished: dict[_O, None] = {}
         self._abortable: Collection[_O] = ()  # those in the batch under way, if it is worth aborting
@@ -67,6 +75,10 @@ class Loop(ABC, Generic[_O]):
     @property
     def context(self) -> ContextHandle:
         return self._owner.handle
+
+    @property
+    def closed(self) -> bool:
+        return self.state is not LoopState.OPEN
 
     @abstractmethod
     def _add(self, output: _O) -> None: ...
@@ -82,22 +94,25 @@ class Loop(ABC, Generic[_O]):
 
     @abstractmethod
     def _on_arrival(self) -> None:
-        """Called on the submitter's thread."""
+        """Tell the loop, from the submitter's thread, that it has more work."""
 
     @abstractmethod
     def _reset(self) -> None:
         """Forget all requests, and trust nothing in the cache."""
 
-    @abstractmethod
+    def _may_abort_to_close(self) -> bool:
+        return True
+
     def _before_freeing(self) -> None:
-        """Called by `close`, on its caller's thread."""
+        """Keep what must outlive the context. `close` calls this once, on its caller's thread."""
+        return
 
     def check_open(self) -> None:
         if self.closed:
             process.raise_closed(self.what)
 
     def submit(self, output: _O) -> None:
-        """Raises `ClosedError` and `QueueFullError`."""
+        """Queue a request. Raises `ClosedError` and `QueueFullError`."""
         process.claim_compute()
         if self.context.turn and not self._is_own_thread():
             turns.refuse_in_hook()
@@ -151,15 +166,30 @@ class Loop(ABC, Generic[_O]):
             task.join(timeout)
 
     def close(self) -> None:
-        self.closed = True
-        self._owner.batch.cancel()
-        self.wake()
+        self._begin_closing()
         try:
             self.join(process.EXIT_GRACE if process.exiting else None)
-            self._before_freeing()
+            with self._closing, suppress(ClosedError):  # another closer may be interrupted, and free it
+                if self.state is LoopState.CLOSING:
+                    try:
+                        self._before_freeing()
+                    finally:
+                        self.state = LoopState.CLOSED
+                if not self._unfinished:
+                    self._reset()
         finally:
             self._owner.close()
         self.context.turn.wait_for_cleanups()
+
+    def _begin_closing(self) -> None:
+        """Refuse new work, and have the loop's thread end what it has."""
+        # In a forked child, a thread that is gone may hold the lock.
+        with self._starting if process.can_compute() else nullcontext():
+            if self.state is LoopState.OPEN:
+                self.state = LoopState.CLOSING
+        if self._may_abort_to_close():
+            self._owner.batch.cancel()
+        self.wake()
 
     def _is_own_thread(self) -> bool:
         task = self._task
@@ -172,7 +202,7 @@ class Loop(ABC, Generic[_O]):
                     self._take_step(n_threads())
 
     def _has_arrivals(self) -> bool:
-        """If there are none, the next request starts another task."""
+        """Tell whether there is more work. If not, the next request starts another task."""
         with self._starting:
             if not self._is_own_thread():  # Ctrl-C came while the task was being started
                 return False
@@ -183,29 +213,36 @@ class Loop(ABC, Generic[_O]):
     def _take_step(self, n_threads: int) -> None:
         try:
             self._receive()
-            if self.closed:
-                raise ClosedError
-            if self._unfinished:
-                self._step(n_threads)
+            match self.state:
+                case LoopState.OPEN if self._unfinished:
+                    self._step(n_threads)
+                case LoopState.CLOSING:
+                    for output in list(self._unfinished):
+                        self._finish(output, ClosedError())
+                case LoopState.CLOSED:  # its closer could not wait for this thread
+                    self._fail_all(ClosedError())
         except BaseException as error:
             self._fail_all(ClosedError() if self.closed else error)
-        self._flush()
+        self._wake_readers()
 
-    def _flush(self) -> None:
+    def _wake_readers(self) -> None:
         wake([output.outbox for output in self._updated])
         self._updated.clear()
 
     def _receive(self) -> None:
         for _ in range(len(self._arrivals)):
             output = self._arrivals.popleft()
-            self._unfinished[output] = None
-            self._add(output)
+            self._accept(output)
             if output.cancelled:
                 self._finish(output)
         for _ in range(len(self._cancellations)):
             output = self._cancellations.popleft()
             if output in self._unfinished:
                 self._finish(output)
+
+    def _accept(self, output: _O) -> None:
+        self._unfinished[output] = None
+        self._add(output)
 
     def _finish(self, output: _O, error: BaseException | None = None) -> None:
         self._remove(output)
@@ -214,7 +251,7 @@ class Loop(ABC, Generic[_O]):
         self._updated.append(output)
 
     def _fail_all(self, error: BaseException) -> None:
-        """After a close, or a failure that no one request caused, leave nobody waiting."""
+        """Leave nobody waiting, after a failure that no one request caused."""
         self._reset()
         failed, self._unfinished = self._unfinished, {}
         for output in failed:

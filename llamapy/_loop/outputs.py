@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from .._reply.spec import ReplySpec
 from .._safe import process
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import ClosedError, GrammarError
+from .commands import Command
 from .outbox import Outbox
 from .requests import GenerateRequest, Logits, LoopRequest, ScoreRequest
 from .results import Chunk, Completion, FinishReason, Logprob, Timings, Usage
@@ -43,22 +45,30 @@ class Output:
             raise self.error
 
 
-class RequestOutput(Output):
-    """For a request whose first result is all that there is to wait for."""
+class CommandOutput(Output):
+    """Lets a caller wait for a command."""
+
+    def __init__(self, command: Command) -> None:
+        super().__init__()
+        self.command = command
+
+
+class RequestOutput(Output, ABC):
+    """Takes a request's results, step by step."""
 
     def __init__(self, request: LoopRequest) -> None:
         super().__init__()
         self.request = request
 
     def start(self, n_cached: int) -> None:
-        """The request has left the queue, and that many of its tokens were in the cache."""
+        """Note that the request has left the queue, with that many of its tokens in the cache."""
 
+    @abstractmethod
     def add(self, result: Result) -> bool:
-        """Returns whether the request has ended."""
-        return True
+        """Take one step's result, and return whether the request has ended."""
 
     def cut_short(self) -> bool:
-        """The context is full. Returns whether what has been made so far is an answer."""
+        """End early, for lack of room, and return whether what has been made so far is an answer."""
         return False
 
 

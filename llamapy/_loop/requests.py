@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
     from .._reply.guide import Guide
-    from .._safe.adapter import AdapterHandle
     from .._safe.sampler import Sampling
 
 # From the tokens so far, the prompt's included, and the next token's logits, to other logits.
@@ -69,18 +68,3 @@ class ScoreRequest(LoopRequest):
     def first_scored(self) -> int:
         """The position whose logits give the first target's."""
         return len(self.tokens) - len(self.targets)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class AdaptRequest(LoopRequest):
-    """Changes the adapters, after all earlier requests and before all later ones. It has no tokens."""
-
-    scales: Mapping[AdapterHandle, float]
-    name: str
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SleepRequest(LoopRequest):
-    """Stores the conversations, after all earlier requests, and frees the cache. It has no tokens."""
-
-    frees: bool = True

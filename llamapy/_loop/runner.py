@@ -6,6 +6,7 @@ A step goes through `prepare`, `launch`, `make_masks`, `sample` and `read`. A GP
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,12 +19,13 @@ from .._safe.spans import Span
 from .._safe.threads import turns
 from .._safe.tokenizer.vocab import VocabHandle
 from .cache.editor import apply_edits, window_starts
+from .cache.edits import Edit
 from .decode_state import DecodeState
-from .requests import AdaptRequest, EvaluateRequest, GenerateRequest, Logits, LoopRequest, ScoreRequest
+from .requests import EvaluateRequest, GenerateRequest, Logits, LoopRequest, ScoreRequest
 from .sampling import RequestSampler, scored
 from .speculation.drafter import Drafter
 from .speculation.lengths import DraftRule
-from .step import Entry, Limits, Result, Step, StepResult
+from .step import BatchResult, BatchStep, EditResult, Entry, Limits, Mishap, Result
 
 _WORTH_SHARING = 4  # masks, and threads to make them on. Fewer are done before other threads have woken.
 BURST_SECONDS = 0.05  # so that a stream still shows new text 20 times a second
@@ -38,7 +40,7 @@ def burst_seconds(n_streams: int) -> float:
 class Batch:
     """A step on its way through the runner. It has a segment for each of `parts`, until it fails."""
 
-    outcome: StepResult
+    outcome: BatchResult
     parts: list[DecodeState | Entry] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     n_steps: int = 1
@@ -46,15 +48,15 @@ class Batch:
     masks: dict[int, bytes] = field(default_factory=dict)
     sampled: list[list[int]] = field(default_factory=list)
 
-    def fail(self, error: BaseException | None) -> None:
-        """With no error, it was cancelled, and the requests that are left will be scheduled again."""
+    def fail(self, error: BaseException | None, mishap: Mishap = Mishap.INTERRUPTED) -> None:
+        """Fail the batch's requests, or have them scheduled again if `error` is None."""
         results = self.outcome.results
         for part in self.parts:
             if error:
                 results[part.request] = Result(error=error)
             else:
                 del results[part.request]
-        self.outcome.interrupted, self.parts = True, []
+        self.outcome.mishap, self.parts = mishap, []
 
 
 class Runner:
@@ -84,16 +86,24 @@ class Runner:
         if self._scales:
             self._context.set_adapters(self._scales)
 
+    def set_adapters(self, scales: Mapping[AdapterHandle, float], name: str) -> None:
+        self._context.set_adapters(scales)
+        self.adapters, self._scales = name, scales
+
     def drop_adapters(self) -> None:
         self._scales = {}
 
-    def prepare(self, step: Step, n_threads: int) -> Batch:
-        """Edit the cache, answer the entries that need no batch, and add drafts to the rest."""
-        batch = Batch(StepResult(emptied=apply_edits(self._context, step.edits)))
+    def edit(self, edits: list[Edit]) -> EditResult:
+        result = apply_edits(self._context, edits)
         if self._drafter:
-            self._drafter.follow(step.edits, batch.outcome.emptied)
-        if batch.outcome.emptied:  # the entries start from tokens that are not there
-            return batch
+            self._drafter.follow(edits, result.emptied)
+        return result
+
+    def prepare(self, step: BatchStep, n_threads: int) -> Batch:
+        """Answer the entries that need no batch, and add drafts to the rest."""
+        batch = Batch(BatchResult())
+        if self._drafter:
+            self._drafter.follow((), ())  # the cache may have moved
         self._context.set_threads(n_threads)
         for entry in step.entries:
             result = batch.outcome.results[entry.request] = Result()
@@ -159,12 +169,25 @@ class Runner:
                 batch.sampled = self._batch.sample(
                     batch.masks, batch.n_steps, burst_seconds(len(batch.parts)), batch.watch
                 )
-            if self._hooks:
-                self._hooks.raise_failure()
         except BaseException as error:
             batch.fail(error)
+        if self._hooks and (failure := self._hooks.take_failure()):
+            batch.fail(failure, batch.outcome.mishap or Mishap.HOOK_FAILED)
+        if batch.parts and self._batch.has_nan:
+            self._keep_samples_before_nan(batch)
 
-    def read(self, batch: Batch) -> StepResult:
+    def _keep_samples_before_nan(self, batch: Batch) -> None:
+        """Keep what a burst had sampled before its last step. Nothing of that step can be trusted."""
+        for part, sampled in zip(batch.parts, batch.sampled, strict=True):
+            result = batch.outcome.results[part.request]
+            try:
+                if isinstance(part, DecodeState) and len(sampled) > 1:
+                    part.sampler.take(sampled[:-1], result.samples)
+            except Exception as error:
+                result.error = error
+        batch.outcome.mishap, batch.parts = Mishap.NAN, []
+
+    def read(self, batch: Batch) -> BatchResult:
         """Collect each request's tokens, logits or scores. Users' `logits_processor`s run here."""
         end = 0
         for index, part in enumerate(batch.parts):
@@ -194,24 +217,26 @@ class Runner:
         if self._drafter:
             self._drafter.finish(request)
 
-    def _evaluate_span(self, entry: Entry, outcome: StepResult) -> None:
-        """An image or a sound has a step to itself, and nothing to overlap with."""
-        span, result, with_logits = entry.tokens[0], outcome.results[entry.request], entry.n_logits > 0
+    def _evaluate_span(self, entry: Entry, outcome: BatchResult) -> None:
+        """Evaluate an image or a sound. It has a step to itself, and nothing to overlap with."""
+        span, result = entry.tokens[0], outcome.results[entry.request]
         assert entry.encoded and isinstance(span, Span)
-        outcome.interrupted = True  # unless all of this succeeds
-        if not self._batch.run_span(
-            entry.seq, entry.position, entry.encoded, span.shape.is_causal, with_logits
-        ):
+        outcome.mishap = Mishap.INTERRUPTED  # unless the engine gets through it
+        is_whole = self._batch.run_span(entry.seq, entry.position, entry.encoded, span.shape.is_causal)
+        failure = self._hooks and self._hooks.take_failure()
+        if not is_whole:
             del outcome.results[entry.request]
-            return
-        if self._hooks:
-            self._hooks.raise_failure()
-        if with_logits and isinstance(entry.request, GenerateRequest):
-            sampler = self._sampler(entry.request)
-            sampler.take([sampler.choose(self._batch.logits(0))], result.samples)
-        elif with_logits:
-            self._read_logits(entry, 0, result)
-        result.cached, outcome.interrupted = entry.tokens, False
+        elif failure:
+            outcome.mishap, result.error = Mishap.HOOK_FAILED, failure
+        elif math.isnan(self._batch.row(0)[0]):
+            outcome.mishap = Mishap.NAN
+        else:
+            outcome.mishap, result.cached = None, entry.tokens
+            if entry.n_logits and isinstance(entry.request, GenerateRequest):
+                sampler = self._sampler(entry.request)
+                sampler.take([sampler.choose(self._batch.logits(0))], result.samples)
+            elif entry.n_logits:
+                self._read_logits(entry, 0, result)
 
     def _sampler(self, request: GenerateRequest) -> RequestSampler:
         if request not in self._samplers:
@@ -237,10 +262,7 @@ class Runner:
 
     def _answer_without_batch(self, entry: Entry, result: Result) -> None:
         request = entry.request
-        if isinstance(request, AdaptRequest):
-            self._context.set_adapters(request.scales)
-            self.adapters, self._scales = request.name, request.scales
-        elif isinstance(request, GenerateRequest):
+        if isinstance(request, GenerateRequest):
             assert request.logits
             sampler = self._sampler(request)
             sampler.take([sampler.choose(request.logits.values)], result.samples)
@@ -255,4 +277,5 @@ class Runner:
 def _segment(part: DecodeState | Entry) -> Segment:
     if isinstance(part, DecodeState):
         return part.segment()
-    return Segment(part.seq, part.position, part.tokens, part.n_logits)
+    # Logits that nobody reads still show a NaN, in the step that brings it, before it is shared or stored.
+    return Segment(part.seq, part.position, part.tokens, max(1, part.n_logits))

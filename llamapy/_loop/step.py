@@ -1,15 +1,17 @@
-"""What the scheduler tells the runner, and what the runner answers."""
+"""The steps that the scheduler asks of the loop, and what comes of them."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from .._reply.parts import Fragment
 from .._safe.spans import Encoded, Span
 from .cache.edits import Edit
-from .requests import Logits, LoopRequest, SleepRequest
+from .commands import Command
+from .requests import Logits, LoopRequest
 from .results import Logprob
 
 
@@ -29,18 +31,16 @@ class Limits:
     window: int = 0  # of sliding-window attention
     copies_window: bool = False  # a copy of a sequence gets its latest window, and no older cells
     checkpoint_ram: int = 0  # bytes. It is 0 if the cache forgets nothing.
-    cache_ram: int = 0
     idle_to_host: int = 0  # the most idle tokens to move to host memory. It is 0 unless they slow each step.
-    cache_disk: int = 0
     n_ctx_limit: int = 0  # if the cache can grow, how far
     n_streams: int = 1  # the separate caches into which the cells are divided
 
 
 class Entry(NamedTuple):
-    """One request's part of a step.
+    """One request's part of a batch.
 
     It has no tokens if the cache holds them all, and its logits are known. With `encoded`, its tokens are one
-    span, and it has the step to itself.
+    span, and it has the batch to itself.
     """
 
     request: LoopRequest
@@ -54,12 +54,33 @@ class Entry(NamedTuple):
 
     @property
     def position(self) -> int:
-        """That of its first token, as the engine counts."""
+        """The position of its first token, as the engine counts."""
         return self.start - self.mrope_offset
 
 
-class Lookup(NamedTuple):
-    """Asks for a conversation on disk that starts with `least` or more of these tokens."""
+@dataclass(slots=True)
+class BatchStep:
+    """Evaluate these entries together.
+
+    With `max_steps` above 1, the runner may go on in a burst, feeding back the tokens that it samples and
+    trying drafts. Each sequence then has room for `max_steps - 1` tokens after its entry's.
+    """
+
+    entries: list[Entry]
+    max_steps: int = 1
+    abortable: bool = False  # it may be cut short, if all of its requests are cancelled
+
+
+@dataclass(slots=True)
+class EditStep:
+    """Make these edits to the cache, in order."""
+
+    edits: list[Edit]
+
+
+@dataclass(slots=True)
+class LookUpStep:
+    """Start to look on disk for a conversation that has `least` or more of these tokens."""
 
     request: LoopRequest
     tokens: list[int]
@@ -67,22 +88,54 @@ class Lookup(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
-    """Edits to the cache, in order, and then a batch.
+class EncodeStep:
+    """Start the projector on these spans. It works beside the later steps."""
 
-    With `max_steps` above 1, the runner may go on in a burst, feeding back the tokens that it samples and
-    trying drafts. Each sequence then has room for `max_steps - 1` tokens after its entry's.
-    """
+    request: LoopRequest
+    spans: list[Span]
 
-    edits: list[Edit]
-    entries: list[Entry]
-    max_steps: int
-    started: Mapping[LoopRequest, int]  # those that run for the first time, and how many tokens were cached
-    to_encode: Mapping[LoopRequest, list[Span]]  # for the projector, which works beside the steps
-    to_look_up: Lookup | None = None
-    cells_wanted: int = 0  # the cache should grow to this many. The step then has only edits.
-    outgrown: Sequence[LoopRequest] = ()  # those that are too long for a cache that cannot grow
-    sleep: SleepRequest | None = None  # a `SleepRequest` whose turn has come
+
+@dataclass(slots=True)
+class GrowStep:
+    """Move to a cache of at least this many cells."""
+
+    n_cells: int
+
+
+@dataclass(slots=True)
+class WakeStep:
+    """Bring the sequences back from sleep."""
+
+
+@dataclass(slots=True)
+class GiveUpStep:
+    """End a request that is too long for a cache that cannot grow."""
+
+    request: LoopRequest
+
+
+@dataclass(slots=True)
+class CommandStep:
+    """Carry out a command. Its turn has come, and the store has the conversations."""
+
+    command: Command
+
+
+@dataclass(slots=True)
+class WaitStep:
+    """Wait, since all the work depends on the projector or the disk."""
+
+
+Step = (
+    BatchStep | EditStep | LookUpStep | EncodeStep | GrowStep | WakeStep | GiveUpStep | CommandStep | WaitStep
+)
+
+
+class EditResult(NamedTuple):
+    """What came of an `EditStep`."""
+
+    emptied: Collection[int] = ()  # sequences for which an edit failed
+    window_starts: Sequence[float] = ()  # by sequence, the oldest position that a sliding window still has
 
 
 class Sample(NamedTuple):
@@ -112,11 +165,18 @@ class Result:
     goes_on: bool = False  # the reply has not ended, so its text can wait for the next step
 
 
+class Mishap(Enum):
+    """Why a batch's tokens must be taken out of the cache again."""
+
+    HOOK_FAILED = auto()  # all were evaluated
+    NAN = auto()  # all were evaluated, but some logits are not numbers
+    INTERRUPTED = auto()  # the engine stopped part of the way through
+
+
 @dataclass(slots=True)
-class StepResult:
-    """An entry without a result was not run, and will be scheduled again."""
+class BatchResult:
+    """What came of a `BatchStep`. An entry without a result was not run, and will be scheduled again."""
 
     results: dict[LoopRequest, Result] = field(default_factory=dict)
-    emptied: Collection[int] = ()  # sequences for which an edit failed
-    interrupted: bool = False  # the cache may hold any part of the batch
-    window_starts: Sequence[float] = ()  # by sequence, the oldest position that a sliding window still has
+    mishap: Mishap | None = None
+    window_starts: Sequence[float] = ()

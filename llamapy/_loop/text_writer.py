@@ -24,6 +24,7 @@ class TextWriter:
 
     def forget(self, output: RequestOutput) -> None:
         self._backlog.pop(output, None)
+        self._ended.pop(output, None)
 
     def end_step(self) -> None:
         now = time.perf_counter()

@@ -12,15 +12,10 @@ _CUT_ERROR = 32  # tokens that cutting a text may add to its count
 _SURELY_CHEAP = 8  # characters for each token of the limit, up to which a text is just tokenized whole
 
 
-def too_long(message: str, n_tokens: int, limit: int) -> ContextFullError:
-    error = ContextFullError(message)
-    error.n_tokens, error.limit = n_tokens, limit
-    return error
-
-
 def check_fits(n_tokens: int, limit: int, what: str = "prompt") -> None:
     if n_tokens > limit:
-        raise too_long(f"the {what} has {n_tokens} tokens, but the context holds {limit}", n_tokens, limit)
+        message = f"the {what} has {n_tokens} tokens, but the context holds {limit}"
+        raise ContextFullError(message, n_tokens=n_tokens, limit=limit)
 
 
 def _counts(vocab: VocabHandle, texts: Sequence[str]) -> Iterator[tuple[int, int]]:
@@ -49,6 +44,5 @@ def refuse_if_far_too_long(vocab: VocabHandle, texts: Sequence[str], limit: int)
     for n_characters, n_tokens in _counts(vocab, texts):
         if n_tokens > limit:
             about = n_tokens * length // n_characters
-            raise too_long(
-                f"the prompt has about {about} tokens, but the context holds {limit}", about, limit
-            )
+            message = f"the prompt has about {about} tokens, but the context holds {limit}"
+            raise ContextFullError(message, n_tokens=about, limit=limit)

@@ -37,7 +37,8 @@ class AdapterHandle(Handle[native.llama_adapter_lora]):
             raise Error("this model was loaded with vocab_only=True, so it has no weights to adapt")
         if model.layout.gpus:
             process.claim_compute()
-        weights = GgufFile(path).fingerprint()
+        file = GgufFile(path)
+        weights = file.fingerprint() + file.digest
         with log.explained(LoadError, f"cannot load the adapter {path}"), process.loading(model.turn), _lock:
             keep = [model.pointer]  # freeing a model frees its adapters
             try:

@@ -83,6 +83,11 @@ class BatchHandle(Handle[native.llamapy_batch]):
         """After `sample`: no reply has ended, and nobody has asked for the burst to end."""
         return self._burst.goes_on
 
+    @property
+    def has_nan(self) -> bool:
+        """After `sample`: its last step had logits that are not numbers, and so gave no tokens."""
+        return self._burst.has_nan
+
     def cancel(self) -> None:
         """From any thread: abort the evaluation under way, or else the next. Only the CPU notices."""
         with suppress(ClosedError):
@@ -181,8 +186,8 @@ class BatchHandle(Handle[native.llamapy_batch]):
         with self._context.turn, turns.computing:
             return self.sample(steps=steps) if self.launch(segments, abortable, embeddings, hidden) else None
 
-    def run_span(self, seq: int, pos: int, span: Encoded, is_causal: bool, with_logits: bool) -> bool:
-        """Evaluate a span from position `pos`, and return False if cancelled. As `launch` otherwise."""
+    def run_span(self, seq: int, pos: int, span: Encoded, is_causal: bool) -> bool:
+        """Evaluate a span as `launch` does a segment. Its last cell's logits become row 0."""
         context, count = self._context, len(span.embeddings)
         if pos + count > context.max_length or (count > context.n_ubatch and not is_causal):
             raise Error("the span is longer than its context allows")
@@ -190,7 +195,7 @@ class BatchHandle(Handle[native.llamapy_batch]):
         positions = (span.origin + pos * span.moves).ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
         with self._explained, context.turn:
             status = native.llamapy_batch_run_span(
-                self.pointer, context.check_seq(seq), embeddings, positions, count, is_causal, with_logits
+                self.pointer, context.check_seq(seq), embeddings, positions, count, is_causal, True
             )
             return self._is_done(status)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import native
-from .._util.errors import Error
+from .._util.errors import DeviceError, Error, as_lack_of_memory
 from .._util.options import integer
 from . import log, log_facts, process
 from .adapter import AdapterHandle
@@ -66,7 +66,7 @@ def held_on(device: str) -> int:
 
 
 class ContextHandle(Handle[native.llama_context]):
-    """Raises `DeviceError` if memory runs out, and `Error` if the engine refuses for another reason."""
+    """Owns a native context. Raises `DeviceError` for lack of memory, and `Error` for any other refusal."""
 
     what = "context"
     weights: object = None  # the identity of its model, once it has memory
@@ -123,7 +123,8 @@ class ContextHandle(Handle[native.llama_context]):
         self.window = model.n_swa if self.can_truncate else 0
         self.has_short_windows = not params.swa_full
         self.copies_window = bool(self.window) and (self.has_short_windows or not self.kv_unified)
-        self.needs_checkpoints = self.has_short_windows or not self.can_truncate
+        # Even a cache that keeps all of its windows' cells exports only the latest window.
+        self.needs_checkpoints = bool(self.window) or not self.can_truncate
         saves_stale_cells = native.llamapy_saves_stale_cells() and self.kv_unified
         has_spare_seq = self.n_seq_max < native.llama_max_parallel_sequences()
         self._isolates_windows = saves_stale_cells and bool(self.window) and has_spare_seq
@@ -194,13 +195,20 @@ class ContextHandle(Handle[native.llama_context]):
         return out
 
     def wipe(self) -> None:
-        """Empty the cache, and set its memory to zero.
-
-        Attention reads free cells too, so a NaN there spreads.
-        """
+        """Empty the cache, and set its memory to zero. Attention reads free cells, so a NaN there spreads."""
         if self.has_cache:
             with self.turn:
                 native.llama_memory_clear(self._memory, True)
+
+    def scrub(self) -> bool:
+        """Wipe the cache and put its sequences back. False if they could not be, and it is empty instead."""
+        with suppress(DeviceError):
+            state = self.export_all()
+            self.wipe()
+            if self.import_all(state):
+                return True
+        self.wipe()
+        return False
 
     def clear(self, seqs: Iterable[int]) -> None:
         for seq in seqs if self.has_cache else ():
@@ -246,10 +254,13 @@ class ContextHandle(Handle[native.llama_context]):
     def export_state(
         self, seq: int, is_checkpoint: bool = False, limit: float = math.inf
     ) -> bytearray | None:
-        """None past `limit` bytes. A checkpoint has only recurrent state and sliding windows."""
+        """Copy a sequence's state, unless that takes over `limit` bytes. Raises `DeviceError`.
+
+        A checkpoint has only recurrent state and sliding windows.
+        """
         flags = native.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if is_checkpoint else 0
         isolated = self._window_alone(seq) if is_checkpoint and self._isolates_windows else nullcontext()
-        with log.explained(Error, "cannot read the cache"), self.turn, isolated:
+        with self._copying("cannot copy the cache"), isolated:
             size = native.llama_state_seq_get_size_ext(self.pointer, self.check_seq(seq), flags)
             if size > limit:
                 return None
@@ -260,11 +271,11 @@ class ContextHandle(Handle[native.llama_context]):
         return state
 
     def export_all(self) -> WholeState:
-        """The state of every sequence, with the cells that they share stored once."""
+        """Copy every sequence's state, and the cells that they share only once. Raises `DeviceError`."""
         if not self.kv_unified:  # they share none, and b9222 would restore only the last one's values
             lengths = {seq: self.length(seq) for seq in range(self.n_seq_max) if self.length(seq)}
             return {seq: (length, self.export_state(seq) or bytearray()) for seq, length in lengths.items()}
-        with log.explained(Error, "cannot read the cache"), self.turn:
+        with self._copying("cannot copy the cache"):
             state = bytearray(native.llama_state_get_size(self.pointer))
             buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
             if native.llama_state_get_data(self.pointer, buffer, len(state)) != len(state):
@@ -272,13 +283,33 @@ class ContextHandle(Handle[native.llama_context]):
         return state
 
     def import_all(self, state: WholeState) -> bool:
-        """Fill a new context from `export_all`, which may be of another size. False if the engine refuses."""
+        """Fill an empty context from `export_all`, which may be of another size. False if the engine refuses.
+
+        Raises `DeviceError` if that is for lack of memory.
+        """
         if isinstance(state, dict):
             return all(self.import_state(seq, each, length) for seq, (length, each) in state.items())
-        with suppress(Error), self.turn:
-            buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
-            return native.llama_state_set_data(self.pointer, buffer, len(state)) == len(state)
-        return False
+        buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
+        return self._imports(
+            lambda: native.llama_state_set_data(self.pointer, buffer, len(state)), len(state)
+        )
+
+    @contextmanager
+    def _copying(self, what: str) -> Iterator[None]:
+        with as_lack_of_memory(what), log.explained(Error, what), self.turn:
+            yield
+
+    def _imports(self, read: Callable[[], int], size: int) -> bool:
+        """Call the engine to read a state, and return whether it read all. Raises `DeviceError`."""
+        try:
+            with log.explained(Error, "cannot fill the cache"), self.turn:
+                if not 0 < read() == size:
+                    raise Error
+        except DeviceError:
+            raise
+        except Error:
+            return False
+        return True
 
     def take_windows(self) -> list[Window]:
         """Export each sequence's sliding window, for `separate_windows`. This ruins the cache."""
@@ -335,9 +366,7 @@ class ContextHandle(Handle[native.llama_context]):
     def _set_state(self, seq: int, state: bytes | bytearray | memoryview, is_checkpoint: bool) -> bool:
         flags = native.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if is_checkpoint else 0
         start = np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        with suppress(Error), self.turn:
-            read = native.llama_state_seq_set_data_ext(
-                self.pointer, start, len(state), self.check_seq(seq), flags
-            )
-            return 0 < read == len(state)
-        return False
+        size, seq = len(state), self.check_seq(seq)
+        return self._imports(
+            lambda: native.llama_state_seq_set_data_ext(self.pointer, start, size, seq, flags), size
+        )

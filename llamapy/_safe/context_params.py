@@ -15,6 +15,7 @@ CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1"
 Params = native.llama_context_params
 Pooling = Literal["mean", "cls", "last", "rank", "none"]
 
+CELLS = 256  # the engine rounds a cache up to a multiple of this
 INITIAL_N_CTX = 4096  # of a context that grows, which the fit leaves room for on the GPUs
 _INITIAL_ON_CPU = 1024  # where growing is cheap, and what is not taken is free for others
 MAX_N_CTX = 2**24
@@ -138,6 +139,28 @@ def _default_n_seq(model: ModelHandle, options: CacheOptions) -> int:
     return _DEFAULT_N_SEQ_ON_GPU if is_cheap else _DEFAULT_N_SEQ
 
 
+def long_rope_threshold(model: ModelHandle) -> int:
+    """Return the largest cache of one sequence for which a LongRoPE model takes its short factors, or else 0.
+
+    The engine chooses the factors by the size of the cache, and not by the length of the sequence.
+    """
+    if "rope_factors_long.weight" not in model.file.tensors:
+        return 0
+    stated = model.metadata.get(f"{model.architecture}.rope.scaling.original_context_length", "")
+    original = int(stated) if stated.isdecimal() else model.n_ctx_train
+    return original - original % CELLS
+
+
+def _initial_size(model: ModelHandle, options: CacheOptions) -> int:
+    """Choose the size that a growing context starts at. Its keys must be those of its largest size."""
+    usual = INITIAL_N_CTX if model.layout.gpus else min(INITIAL_N_CTX, _INITIAL_ON_CPU)
+    size, limit = max(usual, _n_ubatch(model, options)), n_ctx_limit(model, options)
+    n_streams = 1 if options["kv_unified"] else options["n_seq_max"] or _default_n_seq(model, options)
+    if 0 < (threshold := long_rope_threshold(model)) < limit // n_streams:
+        size = max(size, (threshold + CELLS) * n_streams)
+    return min(size, limit)
+
+
 def for_generation(
     model: ModelHandle, options: CacheOptions, size: int | None = None, role: DraftRole = NO_ROLE
 ) -> Params:
@@ -153,8 +176,7 @@ def for_generation(
     if f"{model.architecture}.pooling_type" in model.metadata:
         params.pooling_type = native.LLAMA_POOLING_TYPE_NONE
     n_ubatch = _n_ubatch(model, options)
-    initial = INITIAL_N_CTX if model.layout.gpus else min(INITIAL_N_CTX, _INITIAL_ON_CPU)
-    params.n_ctx = size or options["n_ctx"] or min(n_ctx_limit(model, options), max(initial, n_ubatch))
+    params.n_ctx = size or options["n_ctx"] or _initial_size(model, options)
     params.n_batch = min(options["n_batch"], params.n_ctx)
     params.n_ubatch = min(n_ubatch, params.n_batch)
     params.n_seq_max = options["n_seq_max"] or min(_default_n_seq(model, options), params.n_ubatch)

@@ -19,6 +19,7 @@ from .._util.errors import LoadError
 from .._util.files import missing
 from . import log, process
 from .handle import Handle, required
+from .weights_digest import Stamp, are_unchanged, digest_of
 
 Value = str | bool | int | float
 
@@ -98,9 +99,11 @@ class GgufFile:
         self.paths = [path.with_name(name) for name in shard_names(path.name)]
         self.tensors: dict[str, Tensor] = {}
         self.metadata: dict[str, Value] = {}  # without its arrays
+        self._stamps: dict[Path, Stamp] = {}
         for shard in self.paths:
             if not shard.is_file():
                 raise missing(shard, "shard")
+            self._stamps[shard] = Stamp.of(shard)
             self._read(shard)
 
     def _read(self, path: Path) -> None:
@@ -161,8 +164,18 @@ class GgufFile:
         """Some makers publish those layers in a file of their own."""
         return self.has_mtp and not any(name.startswith("blk.0.") for name in self.tensors)
 
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether its paths still lead to the files that were read."""
+        return are_unchanged(self._stamps)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of all the weights, whatever their sharding and metadata."""
+        return digest_of([tensor for _, tensor in sorted(self.tensors.items())], self._stamps)
+
     def fingerprint(self) -> str:
-        """Tells weights apart without reading them all, whatever their sharding and metadata."""
+        """Hash the tensors' names and sizes, and a sample of each. A few changed rows escape it."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
             digest.update(f"{name} {tensor.type} {tensor.size}\n".encode())

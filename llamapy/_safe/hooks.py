@@ -66,11 +66,10 @@ class Hooks:
                 known = dict.fromkeys(re.sub(r"-\d+$", "-*", n) for n in names if not n.startswith("node_"))
                 raise ValueError(f"no tensor matches the hook {pattern!r}; this model has {', '.join(known)}")
 
-    def raise_failure(self) -> None:
-        """Raise what a hook raised during the last evaluation."""
+    def take_failure(self) -> BaseException | None:
+        """Return what a hook raised during the last evaluation, which went on without it."""
         failure, self._failure = self._failure, None
-        if failure is not None:
-            raise failure
+        return failure
 
 
 def _to_numpy(pointer: Pointer[native.ggml_tensor]) -> NDArray[Any]:

@@ -10,7 +10,8 @@ from .._util.library import Line, captures
 
 # The last is how a backend refuses a tensor that is larger than the device can address.
 _OUT_OF_MEMORY = re.compile(
-    r"(failed|unable) to allocate|out of memory|bad_alloc|Cannot allocate|cannot run the operation \(NONE\)",
+    r"(failed|unable) to allocate|(out of|insufficient) memory|bad_alloc|Cannot allocate"
+    r"|cannot run the operation \(NONE\)",
     re.I,
 )
 

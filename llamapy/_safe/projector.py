@@ -129,7 +129,7 @@ class ProjectorHandle(Handle["native.mtmd_context"]):
         process.claim_compute()
         device, path = device_for(model.layout, options), file.paths[0]
         self.device = device.name if device else CPU
-        self.fingerprint = f"{file.fingerprint()} {options['image_max_tokens']}"
+        self.file, self.fingerprint = file, f"{file.fingerprint()} {options['image_max_tokens']}"
         self.memory, model.image_batch = measure_projector(file, options)
         self.on_close: Callable[[], None] | None = None
         params = _params(device, options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -27,8 +29,9 @@ class ContextFullError(Error):
     Where they are known, `n_tokens` is its length and `limit` the most.
     """
 
-    n_tokens: int | None = None
-    limit: int | None = None
+    def __init__(self, *args: object, n_tokens: int | None = None, limit: int | None = None) -> None:
+        super().__init__(*args)
+        self.n_tokens, self.limit = n_tokens, limit
 
 
 class QueueFullError(Error):
@@ -36,7 +39,7 @@ class QueueFullError(Error):
 
 
 class NonFiniteError(Error):
-    """The model computed NaN or infinity, which its cache may now hold too."""
+    """The model computed NaN or infinity."""
 
 
 class TemplateError(Error):
@@ -54,6 +57,20 @@ class GrammarError(Error):
 
 class StateError(Error):
     """A saved sequence is damaged, or belongs to another model."""
+
+
+@contextmanager
+def as_lack_of_memory(what: str) -> Iterator[None]:
+    """Raise `DeviceError` for a failure of work that has succeeded before, with only more memory free.
+
+    The engine reports some failed allocations as failed assertions, and Python as `MemoryError`.
+    """
+    try:
+        yield
+    except (ClosedError, DeviceError):
+        raise
+    except (Error, MemoryError) as error:
+        raise DeviceError(f"{what}: {str(error) or 'out of memory'}") from None
 
 
 for _public in Error, *Error.__subclasses__():

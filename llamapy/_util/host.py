@@ -67,8 +67,15 @@ def busy_seconds(cpus: frozenset[int]) -> float:
 
 
 def available_memory(root: Path = _CGROUPS) -> int:
+    """Return the bytes that this process can still take, within its machine, its group and its limits."""
     limits = [limit for group in _groups(root) for limit in _numbers(group / "memory.max")]
     limits += _numbers(root / "memory/memory.limit_in_bytes")
-    own = psutil.Process().memory_info()
+    process = psutil.Process()
+    own = process.memory_info()
     unreclaimable = own.rss - getattr(own, "shared", 0)
-    return int(min([psutil.virtual_memory().available, *(limit - unreclaimable for limit in limits)]))
+    free = [psutil.virtual_memory().available, *(limit - unreclaimable for limit in limits)]
+    if sys.platform == "linux":
+        for kind, used in ((psutil.RLIMIT_AS, own.vms), (psutil.RLIMIT_DATA, own.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free.append(max(0, limit - used))
+    return int(min(free))

@@ -209,18 +209,22 @@ def write(
     seed: int = 0,
     shard_tensors: int = 0,
     experts: int = 0,
+    long_rope: int = 0,
     poisoned: bool = False,
     nan_token: int | None = None,
     metadata: Sequence[tuple[str, Any]] = (),
 ) -> Path:
-    """`architecture` is llama, gemma2 (a window of 8), mamba (recurrent), lfm2 (hybrid), gpt2, glm4 (with a
+    """Write a model, and return the path of its first shard.
+
+    `architecture` is llama, gemma2 (a window of 8), mamba (recurrent), lfm2 (hybrid), gpt2, glm4 (with a
     layer for multi-token prediction), qwen2vl (M-RoPE), qwen3 (a reranker), gemma-embedding or bert.
 
     `tokenizer` is "spm", or a byte-pair pre-tokenizer's name. `markers` are further control tokens, and
     `added` are user-defined ones. A model with a `script` recites those distinct pieces and markers, and
     stops. A gpt2 with `replies`, each the length of a prompt and tokens, says those after such a prompt.
     A `poisoned` one has NaNs in all its logits, and `nan_token` has them only in that token's embedding.
-    `filler` tokens make the vocabulary larger. A llama with `experts` uses two of them for each token.
+    `filler` tokens make the vocabulary larger. A llama with `experts` uses two of them for each token. One
+    with `long_rope` has LongRoPE's two sets of factors, and that original length.
     """
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
     writer.add_block_count(layers)
@@ -283,6 +287,11 @@ def write(
             shapes[name.replace(".weight", "_exps.weight")] = (experts, *shapes.pop(name))
         shapes |= {f"blk.{n}.ffn_gate_inp.weight": (experts, width) for n in range(layers)}
     tensors = random_tensors(shapes, seed)
+    if long_rope:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(long_rope)
+        for name, factor in (("short", 1), ("long", 8)):
+            tensors[f"rope_factors_{name}.weight"] = np.full(width // _heads(width) // 2, factor, np.float32)
     if script:
         _recite(tensors, [*(tokens.index(_spell(p) if isinstance(p, bytes) else p) for p in script), 2])
     if replies:

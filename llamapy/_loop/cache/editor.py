@@ -2,43 +2,51 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from ..._safe.context import ContextHandle
-from .edits import Copy, Edit, Restore, Rewind, Save, Snapshot, Trim, Wipe
+from ..._util.errors import DeviceError
+from ..step import EditResult
+from .edits import Copy, Edit, Restore, Rewind, Save, Scrub, Snapshot, Trim
 
 
-def apply_edits(context: ContextHandle, edits: list[Edit]) -> set[int]:
-    """Make the edits in order. Returns the sequences that were emptied instead, since the engine refused."""
+def apply_edits(context: ContextHandle, edits: list[Edit]) -> EditResult:
+    """Make the edits in order. A sequence is emptied instead if the engine refuses, or memory runs out."""
     emptied: set[int] = set()
     for edit in edits:
         match edit:
-            case Wipe():
-                context.wipe()
+            case Scrub():
+                if not context.scrub():
+                    emptied.update(range(context.n_seq_max))
             case Trim(seq, 0):
                 context.clear([seq])
                 emptied.discard(seq)
             case Save(seq, snapshot, is_checkpoint, limit):
-                if seq not in emptied:
-                    snapshot.state = context.export_state(seq, is_checkpoint, limit)
+                with suppress(DeviceError):
+                    snapshot.state = (
+                        None if seq in emptied else context.export_state(seq, is_checkpoint, limit)
+                    )
             case _:
                 if not _try(context, edit, emptied):
                     context.clear([edit.seq])
                     emptied.add(edit.seq)
-    return emptied
+    return EditResult(emptied, window_starts(context))
 
 
 def _try(context: ContextHandle, edit: Trim | Copy | Restore | Rewind, emptied: set[int]) -> bool:
-    match edit:
-        case Trim(seq, length, offset):
-            return context.trim(seq, length - offset)
-        case Copy(seq, source):
-            return source not in emptied and context.copy(source, seq)
-        case Restore(seq, Snapshot(length, state, mrope_offset=offset)) if state:
-            return context.import_state(seq, state, length - offset)
-        case Rewind(seq, Snapshot(length, state, mrope_offset=offset)) if state and seq not in emptied:
-            return context.import_state(seq, state, length - offset, is_checkpoint=True)
+    with suppress(DeviceError):
+        match edit:
+            case Trim(seq, length, offset):
+                return context.trim(seq, length - offset)
+            case Copy(seq, source):
+                return source not in emptied and context.copy(source, seq)
+            case Restore(seq, Snapshot(length, state, mrope_offset=offset)) if state:
+                return context.import_state(seq, state, length - offset)
+            case Rewind(seq, Snapshot(length, state, mrope_offset=offset)) if state and seq not in emptied:
+                return context.import_state(seq, state, length - offset, is_checkpoint=True)
     return False
 
 
 def window_starts(context: ContextHandle) -> list[float]:
-    """By sequence, the oldest position that a sliding window still has. Empty if the model has no window."""
+    """List the oldest position that each sequence's sliding window has, if there are windows."""
     return [context.window_start(seq) for seq in range(context.n_seq_max)] if context.window else []

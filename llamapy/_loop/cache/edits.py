@@ -18,7 +18,7 @@ class Snapshot:
     state: bytearray | memoryview | None = None
     last_used: int = 0
     mrope_offset: int = 0
-    mtp_state: bytearray | None = None  # that of the MTP layers' own cache
+    mtp_state: bytearray | memoryview | None = None  # that of the MTP layers' own cache
 
     @property
     def size(self) -> int:
@@ -66,8 +66,8 @@ class Rewind(NamedTuple):
     checkpoint: Snapshot
 
 
-class Wipe(NamedTuple):
-    """Set the empty cache's memory to zero."""
+class Scrub(NamedTuple):
+    """Set the memory that no sequence uses to zero."""
 
 
-Edit = Trim | Copy | Save | Restore | Rewind | Wipe
+Edit = Trim | Copy | Save | Restore | Rewind | Scrub

@@ -8,9 +8,7 @@ from ..._safe.context_params import SCORED_ROWS
 from ..step import Limits
 
 
-def limits_of(
-    owner: ResizableContext, cache_ram: int = 0, checkpoint_ram: int = 0, cache_disk: int = 0
-) -> Limits:
+def limits_of(owner: ResizableContext, cache_ram: int = 0, checkpoint_ram: int = 0) -> Limits:
     context = owner.handle
     return Limits(
         n_ctx=context.n_ctx,
@@ -25,9 +23,7 @@ def limits_of(
         window=context.window,
         copies_window=context.copies_window,
         checkpoint_ram=checkpoint_ram if context.needs_checkpoints else 0,
-        cache_ram=cache_ram,
         idle_to_host=_idle_to_host(context, cache_ram),
-        cache_disk=cache_disk,
         n_ctx_limit=owner.n_ctx_limit,
         n_streams=owner.n_streams,
     )

@@ -14,9 +14,11 @@ from ..._util.errors import DeviceError
 from ..._util.prefixes import common_prefix
 from ..cache.editor import apply_edits, window_starts
 from ..cache.limits import limits_of
-from ..cache.manager import KVCacheManager, Slot
+from ..cache.manager import KVCacheManager
+from ..cache.slot import Slot
 from ..decode_state import DecodeState
 from ..requests import LoopRequest
+from ..step import Limits
 from .own_context import ContextDrafter
 
 _CHECKPOINT_RAM = 2**30  # bytes. Recurrent state goes back over a wrong draft by a checkpoint.
@@ -31,7 +33,7 @@ class ModelDrafter(ContextDrafter):
         self, owner: ResizableContext, vocab: VocabHandle, target: BatchedContext, cost: float
     ) -> None:
         super().__init__(owner, vocab, target, cost)
-        self._cache = KVCacheManager(limits_of(owner, checkpoint_ram=_CHECKPOINT_RAM))
+        self._cache = KVCacheManager(_limits_of(owner))
         self._slots: dict[LoopRequest, Slot] = {}  # of the requests that are being drafted for
 
     def propose(self, rows: Sequence[DecodeState], lengths: Sequence[int]) -> list[list[int]]:
@@ -59,9 +61,10 @@ class ModelDrafter(ContextDrafter):
         for (row, slot, tokens), guessed in zip(ready, guesses, strict=True):
             self._cache.extend(slot, tokens[-1:] + guessed[:-1], Spans())
             drafts[row] = self._note(row, guessed[: wanted[row]])
-        self._cache.update([], (), window_starts(self._context))
+        self._cache.move_windows(window_starts(self._context))
         if any(NO_TOKEN in guessed for guessed in guesses):  # a NaN, which would spoil every later draft
-            self._cache.wipe()
+            self._cache.clear()
+            self._cache.scrub()
         return [drafts.get(row, []) for row in rows]
 
     def _follow_target(self) -> None:
@@ -69,12 +72,12 @@ class ModelDrafter(ContextDrafter):
         self._followed, old = self._target.handle, self._context
         with suppress(DeviceError):
             if self._owner.is_asleep:
-                self._owner.wake(self._cache.n_cells_held)
+                self._owner.wake()
             if self._context.n_ctx < self._target.handle.n_ctx:
                 self._edit_cache()
                 self._owner.grow(self._target.handle.n_ctx)
         if self._context is not old:
-            self._cache.limits = limits_of(self._owner, checkpoint_ram=_CHECKPOINT_RAM)
+            self._cache.limits = _limits_of(self._owner)
             if not self._owner.is_intact:
                 self._cache.clear()
 
@@ -96,11 +99,11 @@ class ModelDrafter(ContextDrafter):
         return placed
 
     def _edit_cache(self) -> bool:
-        """Returns whether the engine could make every edit."""
+        """Make the manager's edits, and return whether the engine could make them all."""
         edits = self._cache.take_edits()
-        emptied = apply_edits(self._context, edits)
-        self._cache.update(edits, emptied, ())
-        return not emptied
+        result = apply_edits(self._context, edits)
+        self._cache.update(edits, result)
+        return not result.emptied
 
     def _catch_up(self, slot: Slot, tokens: list[int]) -> bool:
         """Evaluate a batch of what comes before the last token, and return whether that was all."""
@@ -112,7 +115,7 @@ class ModelDrafter(ContextDrafter):
 
     def _release(self, request: LoopRequest) -> None:
         if slot := self._slots.pop(request, None):
-            self._cache.release(slot, None)
+            self._cache.release(slot, slot.length, None)
 
     def _known(self, tokens: list[int]) -> list[int]:
         """Replace any tokens that only the target's vocabulary has, since it is padded further."""
@@ -124,10 +127,14 @@ class ModelDrafter(ContextDrafter):
         super().finish(request)
         self._release(request)
 
-    def sleep(self) -> None:
+    def sleep(self, n_cells: int) -> None:
         if not self._owner.is_asleep:
             self._edit_cache()
-        super().sleep()
+            self._owner.sleep(self._cache.n_cells_held)
+
+
+def _limits_of(owner: ResizableContext) -> Limits:
+    return limits_of(owner, checkpoint_ram=0 if owner.handle.can_truncate else _CHECKPOINT_RAM)
 
 
 def _in_context(row: DecodeState) -> list[int]:

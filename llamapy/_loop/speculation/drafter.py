@@ -53,8 +53,8 @@ class Drafter(ABC):
     def finish(self, request: LoopRequest) -> None:
         return
 
-    def sleep(self) -> None:
-        """Free any device memory until the next step."""
+    def sleep(self, n_cells: int) -> None:
+        """Free any device memory until the next step. The target's sequences hold `n_cells`."""
         return
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from ..._safe.batch import BatchedContext, Segment
 from ..._safe.sampler import NO_TOKEN
 from ..._safe.tokenizer.vocab import VocabHandle
 from ..._util.errors import ClosedError, DeviceError, Error
-from ..cache.edits import Copy, Edit, Restore, Rewind, Save, Trim, Wipe
+from ..cache.edits import Copy, Edit, Restore, Rewind, Save, Scrub, Trim
 from ..decode_state import DecodeState
 from .own_context import ContextDrafter
 
@@ -54,20 +54,24 @@ class MTPDrafter(ContextDrafter):
         self._followed, size = self._target.handle, self._target.handle.n_ctx
         with suppress(DeviceError):
             if self._owner.is_asleep:
-                self._owner.wake(size)
+                self._owner.wake()
             if self._context.n_ctx < size:
                 self._owner.grow(size)
-        if self._context.n_ctx < size:
-            self.sleep()
+        if self._context.n_ctx < size and not self._owner.is_asleep:
+            self._owner.free()
         if self._owner.is_asleep:
             self._has_missed_edits = True
         elif self._has_missed_edits or not self._owner.is_intact:
             self._start_afresh()
 
+    def sleep(self, n_cells: int) -> None:
+        if not self._owner.is_asleep:
+            self._owner.sleep(n_cells)
+
     def _mirror(self, edit: Edit) -> None:
         context = self._context
         match edit:
-            case Wipe():
+            case Scrub():
                 self._start_afresh()
             case Trim(seq, length, offset):
                 self._trim(seq, length - offset)
@@ -78,7 +82,8 @@ class MTPDrafter(ContextDrafter):
                 if context.length(source) and context.copy(source, seq) and source in self._last:
                     self._last[seq] = self._last[source]
             case Save(seq, snapshot, is_checkpoint) if snapshot.state and not is_checkpoint:
-                snapshot.mtp_state = context.export_state(seq)
+                with suppress(DeviceError):
+                    snapshot.mtp_state = context.export_state(seq)
             case Restore(seq, snapshot):
                 self._trim(seq, 0)
                 if snapshot.mtp_state:

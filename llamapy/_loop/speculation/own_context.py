@@ -80,10 +80,6 @@ class ContextDrafter(Drafter):
     def finish(self, request: LoopRequest) -> None:
         self._records.pop(request, None)
 
-    def sleep(self) -> None:
-        if not self._owner.is_asleep:
-            self._owner.sleep()
-
     def close(self) -> None:
         for sampler in self._samplers:
             sampler.close()

@@ -22,7 +22,7 @@ from helpers import (
 from templates import tool
 
 import llamapy
-from llamapy._loop.cache import disk_file
+from llamapy._loop.store import disk_file
 
 pytestmark = pytest.mark.on_gpus
 
@@ -198,7 +198,7 @@ def check(**options):
 def test_a_full_disk_and_a_kill_in_mid_write(path, tmp_path):
     full = "resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))\ncheck()"
     assert script(CHATS + full, path, tmp_path).stdout == "0\n" and not list(tmp_path.iterdir())
-    killed = "from llamapy._loop.cache import disk_file\n"
+    killed = "from llamapy._loop.store import disk_file\n"
     killed += (
         "disk_file.write = lambda f, parts: (f.write(parts[0]), f.flush(), os.kill(os.getpid(), 9))\ncheck()"
     )

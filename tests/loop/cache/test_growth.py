@@ -18,6 +18,7 @@ from helpers import (
     finish,
     fresh_logits,
     noise,
+    script,
     shown,
     tokens,
     user,
@@ -25,9 +26,8 @@ from helpers import (
 
 import llamapy
 from llamapy._loading import measuring, resizable
-from llamapy._loop.cache.host_cache import shared_budget
+from llamapy._loop.store.budget import shared_budget
 from llamapy._safe import context_params
-from llamapy._safe.handle import live_allocations
 from llamapy._util import host
 
 pytestmark = pytest.mark.on_gpus
@@ -180,7 +180,8 @@ def test_without_memory_it_goes_on_at_its_size(long_model, no_more_than):
     replies = context.generate_many([tokens(150, seed) for seed in range(3)], max_tokens=60, **GREEDY)
     assert [len(reply.tokens) for reply in replies] == [60] * 3
     no_more_than(context, 9)
-    assert context.generate(tokens(300, 1), max_tokens=1).tokens is not None and size(context) == 512
+    assert len(context.generate(tokens(300, 1), max_tokens=1, **GREEDY).tokens) == 1
+    assert size(context) == 512
 
 
 def test_it_takes_what_fits_when_double_does_not(long_model, no_more_than):
@@ -232,7 +233,7 @@ def test_two_contexts_cannot_count_the_same_free_memory(long_model, monkeypatch)
 
     def answers(context):
         try:
-            return context.generate(tokens(1000), max_tokens=1) is not None
+            return len(context.generate(tokens(1000), max_tokens=1, **GREEDY).tokens) == 1
         except llamapy.ContextFullError:
             return False
 
@@ -241,18 +242,24 @@ def test_two_contexts_cannot_count_the_same_free_memory(long_model, monkeypatch)
         assert sorted(pool.map(answers, contexts)) == [False, True]
 
 
-def test_sleep_waits_for_earlier_requests_and_frees_what_it_says(long_model):
-    model = long_model()
-    before, context = live_allocations(), model.context(**SMALL)
-    stream = context.stream(tokens(300), max_tokens=50, cache_prompt=False, **GREEDY)
-    context.sleep()
-    context.sleep()
-    assert len(finish(stream).tokens) == 50 and live_allocations() == before
-    model.close()
-    assert context.generate("a", max_tokens=1, **GREEDY).tokens and size(context) == 256
-    context.sleep()
-    context.close()
-    assert live_allocations() == before - 1
+def test_sleep_waits_for_earlier_requests_and_frees_what_it_says(tiny_file):
+    """It counts a process's allocations, so it has one to itself."""
+    source = f"""
+        from llamapy._safe.handle import live_allocations
+        model = llamapy.Model(path)
+        before, context = live_allocations(), model.context(**{SMALL})
+        initial = context.memory
+        stream = context.stream([5] * 4200, max_tokens=50, cache_prompt=False, **{GREEDY})
+        context.sleep()
+        context.sleep()
+        assert len(list(stream)) == 50 and live_allocations() == before
+        model.close()
+        assert context.generate("a", max_tokens=1, **{GREEDY}).tokens and context.memory == initial
+        context.sleep()
+        context.close()
+        assert live_allocations() == before - 1
+    """
+    script(source, tiny_file(n_ctx=8192))
 
 
 def test_a_shift_reports_the_messages_that_it_left_out(model):
@@ -281,9 +288,7 @@ def test_all_contexts_share_one_budget_of_host_memory(model, monkeypatch):
         return [context.generate(tokens(100, seed), max_tokens=1).usage.cached_tokens for seed in seeds]
 
     visit(first, 0, 1)
-    monkeypatch.setattr(
-        shared_budget(), "limit", 2.5 * first._loop._scheduler.cache.host_cache.conversations[0].size
-    )
+    monkeypatch.setattr(shared_budget(), "limit", 2.5 * first._loop._store.in_memory("")[0].size)
     visit(apart, 0, 1)
     visit(second, 2, 3, 4)
     assert (visit(apart, 0), visit(second, 2), visit(first, 0)) == ([99], [99], [0])

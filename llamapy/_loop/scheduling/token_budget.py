@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .cache.manager import Slot
+from ..cache.slot import Slot
+from ..requests import ScoreRequest
+from ..step import Entry, Limits
 from .request_state import RequestState
-from .requests import ScoreRequest
-from .step import Entry, Limits
 
 Running = dict[RequestState, Slot]
 
@@ -13,13 +13,13 @@ _CPU_SLICE = 64  # caps the prompt tokens of a CPU's step, so that running strea
 
 
 def scheduled_token_counts(running: Running, limits: Limits, took_span: bool) -> dict[RequestState, int]:
-    """How many tokens of each request join the step. A span needs a step to itself, so they alternate."""
+    """Count each request's tokens in the next batch. A span needs one to itself, so they alternate."""
     pending, ready = {}, None
     for state, slot in running.items():
         span = state.span_at(slot.length)
         if not span:
             pending[state] = len(state.tokens) - slot.length
-        elif span in state.encoded:
+        elif state.encoded.get(span):
             ready = ready or {state: span.shape.n_tokens}
     return ready if ready and not (pending and took_span) else _divide_budget(pending, running, limits)
 
@@ -43,17 +43,17 @@ def _divide_budget(
 
 
 def _token_budget(running: Running, limits: Limits, shortest: int) -> int:
-    """Steps are short while a reply streams, or while a short prompt shares them with a long one."""
+    """Choose a batch's size. It is small while a reply streams, or a short prompt is beside a long one."""
     longest = max(len(state.tokens) - slot.length for state, slot in running.items())
     has_short_and_long = shortest <= _CPU_SLICE and longest >= limits.n_ubatch
-    stalls_a_stream = len(running) > 1 and (has_short_and_long or any(state.generating for state in running))
+    stalls_a_stream = len(running) > 1 and (has_short_and_long or any(state.n_generated for state in running))
     if limits.on_gpu:
         return limits.n_ubatch if stalls_a_stream else limits.n_batch
     return min(limits.n_ubatch, _CPU_SLICE + len(running)) if stalls_a_stream else limits.n_ubatch
 
 
 def _most_tokens(state: RequestState, position: int, n_scoring: int, limits: Limits) -> int:
-    """A request's part ends before a span, and wherever a checkpoint or a copy is to be taken."""
+    """Limit a request's part. It ends before a span, and wherever a checkpoint or a copy is to be taken."""
     end = state.spans.next_start(position) or len(state.tokens)
     cannot_go_back = limits.checkpoint_ram or not limits.can_truncate
     if cannot_go_back and state.pause_at > position:

@@ -1,0 +1,1 @@
+"""Turns requests and commands into steps. Nothing here calls the engine."""
