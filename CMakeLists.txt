@@ -50,7 +50,8 @@ add_custom_command(
 
 add_library(llamapy SHARED
   native/batch.cpp native/guard.cpp native/kernels.cpp native/layout.cpp native/log.cpp native/lookup.cpp
-  native/model.cpp native/platform.cpp native/pool.cpp native/row.cpp native/sampler.cpp native/worker.cpp "${table}")
+  native/model.cpp native/nan_watch.cpp native/platform.cpp native/pool.cpp native/row.cpp native/sampler.cpp
+  native/worker.cpp "${table}")
 target_compile_features(llamapy PRIVATE cxx_std_17)
 target_include_directories(llamapy PRIVATE "${CMAKE_BINARY_DIR}")
 target_include_directories(llamapy SYSTEM PRIVATE "${engine_include}" "${ENGINE_PREFIX}/include")

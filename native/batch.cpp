@@ -1,5 +1,6 @@
 // The two halves of a step: launch a batch, and then sample from it.
 #include "compat.h"
+#include "nan_watch.h"
 #include "pool.h"
 
 #include <algorithm>
@@ -22,8 +23,10 @@ struct llamapy_batch {
     std::vector<float *> logits;  // for each token of the last step, its row or NULL
     std::optional<bool> hidden_of_outputs_only;  // unset if no hidden states are kept
     std::vector<float> hidden;
+    NanWatch watch;
 
-    llamapy_batch(llama_context * context, bool spins) : context(context), entries(context), spins(spins) {}
+    llamapy_batch(llama_context * context, bool spins)
+        : context(context), entries(context), spins(spins), watch(context) {}
 
     Lease lease() const { return {llama_n_threads(context), spins, threads.pool()}; }
 };
@@ -58,11 +61,12 @@ void sample(llamapy_batch & batch, const Segments & segments, llama_token * samp
     }
 }
 
-int32_t evaluate(llamapy_batch & batch) {
+int32_t evaluate(llamapy_batch & batch, size_t n_tokens) {
     const Lease lease = batch.lease();
     batch.threads.attach(batch.context, lease);
     // Unwinding out of a parallel region would strand the other compute threads.
     const Scoped<bool> computing(asserts_throw, false);
+    const Scoped<NanWatch *> watching(nan_watch, n_tokens > 1 ? &batch.watch : nullptr);  // a lone token's logits tell
     batch.logits.clear();
     const bool encoder = llama_get_memory(batch.context) == nullptr;
     int32_t status = 0;
@@ -98,8 +102,9 @@ void find_logits(llamapy_batch & batch, const Segments & segments) {
 }
 
 // A NaN in a token's hidden state reaches all of its logits, so the first tells.
-bool has_nan(const llamapy_batch & batch) {
-    return std::any_of(batch.logits.begin(), batch.logits.end(), [](float * row) { return row && std::isnan(*row); });
+bool met_nan(const llamapy_batch & batch) {
+    const auto is_nan = [](const float * row) { return row && std::isnan(*row); };
+    return batch.watch.found || std::any_of(batch.logits.begin(), batch.logits.end(), is_nan);
 }
 
 void collect_hidden(llamapy_batch & batch) {
@@ -138,6 +143,7 @@ int32_t launch(llamapy_batch & batch, const Segments & segments, const llama_tok
     const size_t width = llama_model_n_embd_inp(llama_get_model(batch.context));
     const size_t hidden_width = llama_model_n_embd_out(llama_get_model(batch.context));
     size_t index = 0;
+    batch.watch.found = false;
     batch.entries.clear();
     for (const llamapy_segment & segment : segments) {
         for (int32_t i = 0; i < segment.n_tokens; ++i, ++index) {
@@ -150,7 +156,7 @@ int32_t launch(llamapy_batch & batch, const Segments & segments, const llama_tok
             }
         }
     }
-    return evaluate(batch);
+    return evaluate(batch, index);
 }
 
 // Moves each segment on to the token that it has sampled, or returns false if one cannot go on.
@@ -212,7 +218,7 @@ int32_t llamapy_batch_sample(llamapy_batch * batch, const llamapy_segment * firs
         if (batch->hidden_of_outputs_only.has_value()) {
             collect_hidden(*batch);
         }
-        burst->has_nan = has_nan(*batch);
+        burst->has_nan = met_nan(*batch);
         if (burst->has_nan) {  // it may have reached the other rows too, and a sampler cannot take a token back
             std::fill_n(sampled, n_segments, LLAMA_TOKEN_NULL);
         } else {
@@ -234,7 +240,7 @@ int32_t llamapy_batch_sample(llamapy_batch * batch, const llamapy_segment * firs
 }
 
 int32_t llamapy_batch_run_span(llamapy_batch * batch, llama_seq_id seq, const float * embeddings,
-                               const llama_pos * positions, int32_t n_rows, bool causal, bool output) {
+                               const llama_pos * positions, int32_t n_rows, bool causal, bool * has_nan) {
     struct Attention {
         llama_context * context;
         ~Attention() { llama_set_causal_attn(context, true); }
@@ -243,19 +249,21 @@ int32_t llamapy_batch_run_span(llamapy_batch * batch, llama_seq_id seq, const fl
 
     const size_t width = llama_model_n_embd_inp(llama_get_model(batch->context));
     const int32_t n_batch = int32_t(llama_n_batch(batch->context));
+    batch->watch.found = false;
     for (int32_t first = 0; first < n_rows; first += n_batch) {
         batch->entries.clear();
         for (int32_t row = first; row < std::min(n_rows, first + n_batch); ++row) {
             const llama_pos * at = positions + 4 * row;
-            batch->entries.add(seq, {at[0], at[1], at[2], at[3]}, output && row == n_rows - 1, LLAMA_TOKEN_NULL,
+            batch->entries.add(seq, {at[0], at[1], at[2], at[3]}, row == n_rows - 1, LLAMA_TOKEN_NULL,
                                embeddings + row * width, width);
         }
-        if (const int32_t status = evaluate(*batch)) {
+        if (const int32_t status = evaluate(*batch, n_rows)) {
             return status;
         }
         wait(*batch);
     }
-    batch->logits = {output ? llama_get_logits_ith(batch->context, -1) : nullptr};
+    batch->logits = {llama_get_logits_ith(batch->context, -1)};
+    *has_nan = met_nan(*batch);
     return 0;
 }
 

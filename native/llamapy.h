@@ -139,13 +139,17 @@ struct llamapy_burst {
     int32_t n_steps;  // the most, and afterwards the number done. Over 1, all segments need samplers and no masks.
     double seconds;   // it ends when another step would make it last longer
     bool goes_on;     // afterwards: no reply has ended, and nobody has asked for the burst to end
-    bool has_nan;     // afterwards: some logits of its last step are NaN, so nothing was sampled from that step
+    bool has_nan;     // afterwards: its last step met a NaN, so nothing was sampled from that step
     // It also ends when a draft is worth checking: when, for some n, the chances of the samplers' n likeliest guesses
     // add up to more than `break_even[n - 1]`. Each sampler makes up to `longest_draft` guesses.
     const float * break_even;
     int32_t n_break_even;
     int32_t longest_draft;
 };
+
+// Makes a context look for a NaN among its hidden states too, for a backend that hides one from the logits. Any callback
+// in `params` stays in effect, and must take no user data. Its devices then finish a batch before the launch returns.
+void llamapy_watch_for_nan(struct llama_context_params * params);
 
 struct llamapy_batch;
 
@@ -172,9 +176,9 @@ int32_t llamapy_batch_sample(struct llamapy_batch * batch, const struct llamapy_
                              llama_token * sampled, struct llamapy_burst * burst);
 
 // Evaluates the embeddings of an image or a sound. `positions` has four for each row: time, y, x and z.
-// With `output`, the last row gets logits, as index 0. Returns llama_decode's status.
+// The last row gets logits, as index 0, and `has_nan` is as for a burst. Returns llama_decode's status.
 int32_t llamapy_batch_run_span(struct llamapy_batch * batch, llama_seq_id seq, const float * embeddings,
-                               const llama_pos * positions, int32_t n_rows, bool causal, bool output);
+                               const llama_pos * positions, int32_t n_rows, bool causal, bool * has_nan);
 
 // The logits of the last step's token `index`, or NULL if it has none. They last until the next step.
 float * llamapy_batch_logits(const struct llamapy_batch * batch, int32_t index);

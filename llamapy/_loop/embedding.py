@@ -141,10 +141,10 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
         with self.context.turn:
             if self._owner.batch.run(segments, embeddings=inputs) is None:
                 return None
-            dim, starts = (
-                texts[0].output.vectors.shape[1],
-                itertools.accumulate((len(text.tokens) for text in texts), initial=0),
-            )
+            dim = texts[0].output.vectors.shape[1]
+            if self._owner.batch.has_nan:
+                return [np.full(dim, np.nan, np.float32)] * len(texts)
+            starts = itertools.accumulate((len(text.tokens) for text in texts), initial=0)
             if texts[0].output.request.per_token:
                 spans = itertools.pairwise(starts)
                 vectors = [self.context.token_embeddings(start, end - start, dim) for start, end in spans]

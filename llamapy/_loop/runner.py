@@ -6,7 +6,6 @@ A step goes through `prepare`, `launch`, `make_masks`, `sample` and `read`. A GP
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -228,7 +227,7 @@ class Runner:
             del outcome.results[entry.request]
         elif failure:
             outcome.mishap, result.error = Mishap.HOOK_FAILED, failure
-        elif math.isnan(self._batch.row(0)[0]):
+        elif self._batch.has_nan:
             outcome.mishap = Mishap.NAN
         else:
             outcome.mishap, result.cached = None, entry.tokens

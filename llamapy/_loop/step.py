@@ -169,7 +169,7 @@ class Mishap(Enum):
     """Why a batch's tokens must be taken out of the cache again."""
 
     HOOK_FAILED = auto()  # all were evaluated
-    NAN = auto()  # all were evaluated, but some logits are not numbers
+    NAN = auto()  # all were evaluated, but some are not numbers
     INTERRUPTED = auto()  # the engine stopped part of the way through
 
 

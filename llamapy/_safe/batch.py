@@ -85,7 +85,7 @@ class BatchHandle(Handle[native.llamapy_batch]):
 
     @property
     def has_nan(self) -> bool:
-        """After `sample`: its last step had logits that are not numbers, and so gave no tokens."""
+        """Whether the last step of `sample` or `run_span` met a NaN, and so gave no tokens."""
         return self._burst.has_nan
 
     def cancel(self) -> None:
@@ -193,10 +193,12 @@ class BatchHandle(Handle[native.llamapy_batch]):
             raise Error("the span is longer than its context allows")
         embeddings = _floats(span.embeddings)
         positions = (span.origin + pos * span.moves).ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        has_nan = ctypes.pointer(ctypes.c_bool())
         with self._explained, context.turn:
             status = native.llamapy_batch_run_span(
-                self.pointer, context.check_seq(seq), embeddings, positions, count, is_causal, True
+                self.pointer, context.check_seq(seq), embeddings, positions, count, is_causal, has_nan
             )
+            self._burst.has_nan = has_nan[0]
             return self._is_done(status)
 
     def row(self, index: int) -> Pointer[ctypes.c_float]:

@@ -86,6 +86,8 @@ class ContextHandle(Handle[native.llama_context]):
     def _create(self, model: ModelHandle, params: native.llama_context_params) -> None:
         if any(gpu.endpoint for gpu in model.layout.gpus):
             native.llamapy_resend_graphs(params)
+        if any(gpu.hides_nan for gpu in model.layout.gpus):
+            native.llamapy_watch_for_nan(params)
         with log.explained(Error, "cannot create the context") as lines, process.setting_up(model.turn):
             super().__init__(
                 required(native.llama_init_from_model(model.pointer, params)),

@@ -77,6 +77,11 @@ class DeviceHandle:
         return self.kind in ("gpu", "igpu")
 
     @property
+    def hides_nan(self) -> bool:
+        """Whether its products can turn a NaN into a number, as native/nan_watch.h explains."""
+        return self._backend == "Vulkan"
+
+    @property
     def _backend(self) -> str:
         return _text(native.ggml_backend_reg_name(native.ggml_backend_dev_backend_reg(self.pointer)))
 

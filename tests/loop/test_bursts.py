@@ -13,6 +13,8 @@ from llamapy._reply.guide import Guide
 from llamapy._reply.parser import ReplyParser
 from llamapy._safe.batch import MAX_STEPS, BatchHandle
 
+pytestmark = pytest.mark.on_gpus
+
 TOOL = {"name": "f", "parameters": {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}}
 ONE_BY_ONE = {"logits_processor": lambda _tokens, logits: logits}
 
@@ -33,7 +35,6 @@ def bursts(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "mamba", "lfm2"])
-@pytest.mark.on_gpus
 def test_tokens_chunks_and_cache_are_the_same(tiny_file, bursts, architecture):
     model, prompt = llamapy.Model(tiny_file(architecture)), tokens(10)
     options = {"seed": 1, "max_tokens": 80, "ignore_eos": True, "repeat_penalty": 1.3}
@@ -120,7 +121,6 @@ def test_plain_options_need_no_python_between_steps(context, bursts, options):
     assert max(bursts) == MAX_STEPS
 
 
-@pytest.mark.on_gpus
 def test_masks_and_text_are_made_while_a_gpu_works(context, monkeypatch):
     events = []
 

@@ -26,6 +26,8 @@ import llamapy
 from llamapy._loop import loop
 from llamapy._util import host
 
+pytestmark = pytest.mark.on_gpus
+
 ENDLESS = {"ignore_eos": True, "max_tokens": 10**9}
 
 
@@ -56,7 +58,6 @@ def test_threads_get_what_they_would_alone(tiny_file, architecture):
 
 
 @pytest.mark.parametrize("name", ["smol", "gemma2", "mamba", "lfm2"])
-@pytest.mark.on_gpus
 def test_batched_logits_equal_a_fresh_contexts(request, tiny_file, name):
     model = request.getfixturevalue(name) if name == "smol" else llamapy.Model(tiny_file(name))
     context, prompts = model.context(n_ctx=512), [tokens(20) + tokens(3 + n, n) for n in range(6)]
@@ -120,7 +121,6 @@ def test_a_long_prompt_does_not_stall_a_stream(any_model):
     assert 60 < max(steps.batches) < 70
 
 
-@pytest.mark.on_gpus
 def test_a_shared_system_prompt_is_evaluated_once(any_model):
     context = any_model.context(n_ctx=1600, n_seq_max=16)
     steps = Steps(context).hold()
@@ -156,7 +156,6 @@ def test_requests_that_outgrow_the_context_together_all_finish(any_model):
     ]
 
 
-@pytest.mark.on_gpus
 def test_one_failure_or_cancellation_leaves_the_others_alone(any_model):
     model = any_model
     context = model.context(**EXACT)
@@ -173,7 +172,6 @@ def test_one_failure_or_cancellation_leaves_the_others_alone(any_model):
     assert list(dropped) == []
 
 
-@pytest.mark.on_gpus
 def test_dropping_a_stream_frees_its_place(model):
     context = model.context(n_seq_max=1, context_shift=True)
     next(context.stream("a", **ENDLESS))
@@ -191,7 +189,6 @@ def test_a_full_queue_is_refused(model, monkeypatch):
     assert all(map(finish, streams))
 
 
-@pytest.mark.on_gpus
 def test_asyncio_equals_threads(model):
     context, options = model.context(**EXACT), {"max_tokens": 20, **GREEDY}
 

@@ -31,6 +31,8 @@ import llamapy
 from llamapy._prompt.media import sounds
 from llamapy._safe.handle import live_allocations
 
+pytestmark = pytest.mark.on_gpus
+
 KINDS = [("idefics3", None), ("gemma3", None), ("qwen2vl_merger", None), ("idefics3", "lfm2")]
 BARE_TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
@@ -119,7 +121,6 @@ def test_requests_at_once_give_what_each_gives_alone(model, options):
     assert np.abs(scores[1:4] - scores[0]).max(axis=1).min() > 0.004  # another image would show
 
 
-@pytest.mark.on_gpus
 def test_other_streams_go_on_during_an_encode(seeing):
     model = seeing()
     context, encodes = model.context(), Encodes(model)
@@ -133,7 +134,6 @@ def test_other_streams_go_on_during_an_encode(seeing):
 
 
 @pytest.mark.parametrize("what", ["stream", "context"])
-@pytest.mark.on_gpus
 def test_closing_during_an_encode(seeing, what):
     gc.collect()
     before, model = live_allocations(), seeing()
@@ -164,7 +164,6 @@ def test_exit_during_an_encode(seeing_files):
     script(source, *seeing_files("qwen2vl_merger"))
 
 
-@pytest.mark.on_gpus
 def test_an_evicted_conversation_comes_back(model):
     context = model.context(n_ctx=256, n_seq_max=1, **EXACT)
     first = shown(noise(), "x" * 90)

@@ -1,7 +1,4 @@
-"""A NaN fails the request that brought it, and no other.
-
-Attention would spread it through the whole cache.
-"""
+"""A NaN fails the request that brought it, and no other, though attention spreads it through the cache."""
 
 import asyncio
 
@@ -11,7 +8,7 @@ from helpers import EXACT, GREEDY, Steps, assert_close, finish, fresh_logits, to
 
 import llamapy
 
-# None of these is in the Vulkan lane: that backend can turn a NaN into a number, which no logit then shows.
+pytestmark = pytest.mark.on_gpus
 
 BAD = 260  # an ordinary token, which `tokens` never makes
 SPOILED = [*tokens(20, 9), BAD, 5, 6]
@@ -47,18 +44,44 @@ def test_later_requests_are_right(model, use):
 
 
 @pytest.mark.parametrize("n_ubatch", [8, 512])
-def test_those_that_shared_its_step_are_run_again(model, n_ubatch):
-    """In slices of 8, the others meet the NaN before the prompt that holds it has any logits."""
+@pytest.mark.parametrize("flash_attn", [False, True])
+def test_those_that_shared_its_step_are_run_again(model, n_ubatch, flash_attn):
+    """In slices of 8, the NaN comes long before the end of its prompt. A seed shows a step sampled twice."""
     prompts = [tokens(3, 1), SPOILED + tokens(60), tokens(30, 2)]
-    options = OPTIONS | {"max_tokens": 40}
-    expected = [model.context(**EXACT).generate(prompts[index], **options).tokens for index in (0, 2)]
-    context = model.context(n_ubatch=n_ubatch, n_seq_max=4, **EXACT)
+    options = OPTIONS | {"max_tokens": 40, "temperature": 0.1, "top_k": 2, "seed": 1}
+    sizes = {"n_ubatch": n_ubatch, "n_seq_max": 4, **EXACT, "flash_attn": flash_attn}
+    expected = [model.context(**sizes).generate(prompts[index], **options).tokens for index in (0, 2)]
+    context = model.context(**sizes)
     steps = Steps(context).hold()
     first, spoiled, last = (context.stream(prompt, **options) for prompt in prompts)
     steps.release()
     assert [finish(first).tokens, finish(last).tokens] == expected
     with pytest.raises(llamapy.Error, match="not numbers"):
         finish(spoiled)
+
+
+def test_a_nan_in_a_burst_costs_the_other_reply_nothing(model):
+    options = OPTIONS | {"max_tokens": 30, "temperature": 0.1, "top_k": 2, "seed": 1}
+    expected = model.context(**EXACT).generate(tokens(3, 1), **options).tokens
+    context = model.context(draft=None, **EXACT)
+    steps = Steps(context).hold()
+    sound = context.stream(tokens(3, 1), **options)
+    # It says three other tokens, once each, and then the bad one.
+    bias = {5: 400, 6: 300, 7: 200, BAD: 100}
+    spoiled = context.stream([9], logit_bias=bias, presence_penalty=500, **GREEDY)
+    steps.release()
+    assert finish(sound).tokens == expected
+    with pytest.raises(llamapy.Error, match="not numbers"):
+        finish(spoiled)
+
+
+def test_idle_conversations_keep_their_cache(model):
+    context, chats = model.context(n_seq_max=3, **EXACT), [tokens(80, seed) for seed in range(4)]
+    for chat in chats:
+        context.generate(chat, max_tokens=1)
+    with pytest.raises(llamapy.Error, match="not numbers"):
+        context.generate(SPOILED)
+    assert [context.generate([*chat, 5], max_tokens=1).usage.cached_tokens for chat in chats] == [80] * 4
 
 
 def test_a_nan_from_a_cancelled_prompt_fails_nobody(model):

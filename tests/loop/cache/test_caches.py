@@ -6,6 +6,8 @@ from helpers import ARCHITECTURES, EXACT, GREEDY, Steps, assert_close, fresh_log
 
 import llamapy
 
+pytestmark = pytest.mark.on_gpus
+
 # As Qwen's does, it opens a thought for the next reply, and leaves that out of the earlier ones.
 REWRITING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -84,7 +86,6 @@ def test_many_forks_fit_a_cache_that_is_sized_by_its_window(tiny_file):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("limit", [{"n_seq_max": 2}, {"n_ctx": 900}], ids=str)
-@pytest.mark.on_gpus
 def test_evicted_conversations_come_back_from_host_memory(tiny_file, architecture, limit):
     model = llamapy.Model(tiny_file(architecture, n_ctx=2048, template=REWRITING))
     context = model.context(n_ubatch=64, **limit, **EXACT)
@@ -97,7 +98,6 @@ def test_evicted_conversations_come_back_from_host_memory(tiny_file, architectur
             chat += [{"role": "assistant", "content": "Yes."}, *user("And?")]
 
 
-@pytest.mark.on_gpus
 def test_host_memory_keeps_to_its_limit_and_to_its_adapters(model, adapter_paths):
     def n_cached(context, seed, **options):
         return context.generate(tokens(200, seed), max_tokens=1, **options).usage.cached_tokens

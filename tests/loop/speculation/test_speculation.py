@@ -25,6 +25,8 @@ from llamapy._loop.speculation.lookup import LookupDrafter
 from llamapy._loop.step import Limits
 from llamapy._safe import handle
 
+pytestmark = pytest.mark.on_gpus
+
 FEW = {
     "logit_bias": dict.fromkeys(range(100, 103), 6.0),
     "ignore_eos": True,
@@ -54,7 +56,6 @@ def draft(request, tiny_file):
     ],
     ids=range(5),
 )
-@pytest.mark.on_gpus
 def test_a_seed_gives_the_same_reply(model, draft, eager, options):
     options = FEW | {"max_tokens": 150} | options
     expected = model.context(draft=None, **EXACT).generate(tokens(20), **options)
@@ -125,7 +126,6 @@ def test_a_draft_model_goes_on_after_a_shift(model):
     assert usage.accepted_tokens > 200
 
 
-@pytest.mark.on_gpus
 def test_a_good_draft_saves_steps(model):
     context = model.context(draft=model, **EXACT)
     reply = context.generate(tokens(9), max_tokens=100, **GREEDY)
