@@ -54,7 +54,7 @@ class Embed:
 
 
 def stage(rows: Any, actor: type, model: str, cores: int, gpus: int = 0, **options: Any) -> Any:
-    """By default, Ray Data starts a lost actor again, and runs its batch again."""
+    """Run the stage. By default, Ray Data starts a lost actor again, and runs its batch again."""
     resources = ray.cluster_resources()
     count = int(resources["GPU"] // gpus if gpus else resources["CPU"] // cores)
     return rows.map_batches(

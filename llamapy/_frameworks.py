@@ -49,7 +49,7 @@ class Opened:
         load: Mapping[str, Any],
         options: Mapping[str, Any],
     ) -> Any:
-        """The "context" or "embedder" with these options.
+        """Return the "context" or "embedder" with these options.
 
         Those that differ only in `options` share a model.
         """
@@ -75,7 +75,10 @@ def _hashable(value: Any) -> Hashable:
 
 
 class ModelFields(pydantic.BaseModel):
-    """`quant` and `model_options` are as for `Model.from_pretrained`. The model is loaded when first used."""
+    """The fields that name a model.
+
+    `quant` and `model_options` are as for `Model.from_pretrained`. The model is loaded when first used.
+    """
 
     model_config = pydantic.ConfigDict(arbitrary_types_allowed=True, protected_namespaces=(), extra="forbid")
 
@@ -92,7 +95,10 @@ class ModelFields(pydantic.BaseModel):
 
 
 class GeneratorFields(ModelFields):
-    """`context_options` are those of `Model.context`, and `options` any others of `Context.generate`."""
+    """The fields of a model that generates.
+
+    `context_options` are those of `Model.context`, and `options` any others of `Context.generate`.
+    """
 
     context_options: dict[str, Any] = {}
     temperature: float | None = None
@@ -119,7 +125,10 @@ class GeneratorFields(ModelFields):
         return context
 
     def _options_with(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A call's own options win. None is the same as no option."""
+        """Merge a call's options with the defaults.
+
+        A call's own options win. None is the same as no option.
+        """
         named = {
             name: getattr(self, name)
             for name in ("temperature", "max_tokens", "top_p", "top_k", "seed", "stop")
@@ -129,7 +138,7 @@ class GeneratorFields(ModelFields):
 
 
 class EmbedderFields(ModelFields):
-    """`embedder_options` are those of `Model.embedder`."""
+    """The fields of a model that embeds. `embedder_options` are those of `Model.embedder`."""
 
     embedder_options: dict[str, Any] = {}
 

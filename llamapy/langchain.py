@@ -103,7 +103,10 @@ class _WholeTypedCall(_RefusesCuts, output_parsers.PydanticToolsParser):
 
 
 class ChatLlamapy(GeneratorFields, BaseChatModel):
-    """`model` is a path, a hub name or an open `Model`. Calls take any option of `Context.generate`."""
+    """A LangChain chat model.
+
+    `model` is a path, a hub name or an open `Model`. Calls take any option of `Context.generate`.
+    """
 
     model_config = pydantic.ConfigDict(extra="forbid")
 
@@ -113,12 +116,18 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_network(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """LangChain passes these to any chat model. They are about a connection, and there is none."""
+        """Drop the arguments about a network.
+
+        LangChain passes these to any chat model. They are about a connection, and there is none.
+        """
         return {name: given[name] for name in given if name not in ("api_key", "timeout", "max_retries")}
 
     @pydantic.model_validator(mode="after")
     def _with_profile(self) -> Self:
-        """What is known without a load or a download. `_context_of` adds the rest once the model is open."""
+        """Add what is known without a load or a download.
+
+        `_context_of` adds the rest once the model is open.
+        """
         if self.profile is None:
             longest = self.context_options.get("n_ctx") or _trained_length(self.model)
             known = {"max_input_tokens": longest} if longest else {}
@@ -221,7 +230,10 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
         config: RunnableConfig | list[RunnableConfig] | None = None,
         **kwargs: Any,
     ) -> list[AIMessage]:
-        """With enough threads to keep the context's batch full. LangChain's own number goes by the cores."""
+        """Run a batch on enough threads to keep the context's own full.
+
+        LangChain's number goes by the cores.
+        """
         width: RunnableConfig = {"max_concurrency": 2 * self.context.n_seq_max}
         configs = runnables.get_config_list(config, len(inputs))
         return super().batch(
@@ -236,7 +248,7 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
         strict: bool | None = None,
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        """Every call fits its tool's schema, whatever `strict` says."""
+        """Offer tools. Every call fits its tool's schema, whatever `strict` says."""
         if tool_choice:
             kwargs["tool_choice"] = "required" if tool_choice in ("any", True) else tool_choice
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **kwargs)
@@ -250,7 +262,10 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
         strict: bool | None = None,
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, Any]:
-        """The reply is held to the schema under every method. Only function_calling shows it to the model."""
+        """Return a runnable that gives parsed values.
+
+        The reply is held to the schema under every method. Only function_calling shows it to the model.
+        """
         if method not in ("json_schema", "function_calling", "json_mode"):
             raise ValueError(f"method must be json_schema, function_calling or json_mode, not {method!r}")
         kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
@@ -298,7 +313,7 @@ class ChatLlamapy(GeneratorFields, BaseChatModel):
 
 
 def _for_core(message: BaseMessage) -> list[dict[str, Any]]:
-    """The results that a message holds as blocks come before the rest of it."""
+    """Translate a message. The results that a message holds as blocks come before the rest of it."""
     found = convert_to_openai_messages([message])
     for each in found:
         thoughts = [message.additional_kwargs.get("reasoning_content")]
@@ -310,7 +325,7 @@ def _for_core(message: BaseMessage) -> list[dict[str, Any]]:
 
 
 def _read(block: dict[str, Any]) -> dict[str, Any]:
-    """No engine takes a PDF, so a model gets its text."""
+    """Read a file block. No engine takes a PDF, so a model gets its text."""
     header, _, data = block.get("file", {}).get("file_data", "").partition(",")
     if not header.startswith("data:application/pdf;"):
         return block
@@ -398,7 +413,10 @@ def _is_past_mending(arguments: str) -> bool:
 
 
 class LlamapyEmbeddings(EmbedderFields, Embeddings):
-    """`model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them."""
+    """A LangChain embedding model.
+
+    `model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them.
+    """
 
     query_prefix: str = ""
     document_prefix: str = ""

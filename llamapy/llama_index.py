@@ -32,7 +32,10 @@ _REPLY_ROOM = 256  # tokens that LlamaIndex leaves for a reply, if there is no m
 
 
 class Llamapy(GeneratorFields, FunctionCallingLLM):
-    """`model` is a path, a hub name or an open `Model`. Calls take any option of `Context.generate`."""
+    """A LlamaIndex LLM.
+
+    `model` is a path, a hub name or an open `Model`. Calls take any option of `Context.generate`.
+    """
 
     model_config = pydantic.ConfigDict(extra="forbid")
 
@@ -53,7 +56,10 @@ class Llamapy(GeneratorFields, FunctionCallingLLM):
         )
 
     def to_payload(self) -> dict[str, Any]:
-        """What callbacks are told. LlamaIndex's own would read `metadata`, and so load on the event loop."""
+        """Return what callbacks are told.
+
+        LlamaIndex's own would read `metadata`, and so load on the event loop.
+        """
         return {"class_name": self.class_name(), "model_name": name_of(self.model)}
 
     def _prompt(self, prompt: str, formatted: bool) -> llamapy.Prompt:
@@ -61,7 +67,7 @@ class Llamapy(GeneratorFields, FunctionCallingLLM):
         return prompt if is_raw else [{"role": "user", "content": prompt}]
 
     async def _acontext(self) -> llamapy.Context:
-        """The first use downloads and loads, which must not happen on the event loop."""
+        """Open the context on a thread, since the first use downloads and loads."""
         return await asyncio.to_thread(lambda: self.context)
 
     async def _aprompt(self, prompt: str, formatted: bool) -> llamapy.Prompt:
@@ -175,7 +181,10 @@ def _selection(call: types.ToolCallBlock) -> ToolSelection:
 
 
 def _medium(block: types.ImageBlock | types.AudioBlock) -> dict[str, Any]:
-    """LlamaIndex itself would fetch a URL. The core refuses any but a data: URL."""
+    """Translate an image or a sound.
+
+    LlamaIndex itself would fetch a URL. The core refuses any but a data: URL.
+    """
     kind = block.block_type
     if block.url and not (getattr(block, kind) or block.path):
         return {"type": kind, kind: str(block.url)}
@@ -221,7 +230,7 @@ def _finished(reply: llamapy.Completion) -> ChatResponse:
 
 
 class _Growing:
-    """Each response of a stream holds the whole message so far."""
+    """Builds a stream's responses, each of which holds the whole message so far."""
 
     def __init__(self, stream: llamapy.Stream | llamapy.AsyncStream) -> None:
         self._stream, self._text, self._reasoning = stream, "", ""
@@ -240,7 +249,10 @@ class _Growing:
 
 
 class LlamapyEmbedding(EmbedderFields, BaseEmbedding):
-    """`model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them."""
+    """A LlamaIndex embedding model.
+
+    `model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them.
+    """
 
     model_config = pydantic.ConfigDict(extra="forbid")
 

@@ -29,7 +29,9 @@ _GENERATION_NAMES = {"until": "stop", "max_gen_toks": "max_tokens", "repetition_
 
 
 class LlamapyLM(TemplateLM):  # type: ignore[misc]
-    """`model` is a path, a hub name or an open `Model`. `options` are those of `Model` and `Model.context`.
+    """A model for lm-evaluation-harness.
+
+    `model` is a path, a hub name or an open `Model`. `options` are those of `Model` and `Model.context`.
 
     As in the harness's other models, the start of a prompt that is longer than `max_length` is cut off,
     with a warning. By default that is the model's own length.
@@ -71,7 +73,7 @@ class LlamapyLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        """It names the harness's cache of rendered requests."""
+        """A name for the harness's cache of rendered requests."""
         template = hashlib.sha256((self.model.chat_template or "").encode()).hexdigest()[:12]
         return f"{self.model.path.stem}-{template}"
 
@@ -94,7 +96,7 @@ class LlamapyLM(TemplateLM):  # type: ignore[misc]
             warnings.warn(message, stacklevel=1)
 
     def _scores(self, pairs: list[_Pair], disable_tqdm: bool) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether it is the greedy one."""
+        """Return each continuation's log-probability, and whether it is the greedy one."""
         by_prompt = defaultdict(list)
         for index, (prompt, ending) in enumerate(pairs):
             if len(ending) > self.max_length:
@@ -149,7 +151,10 @@ class LlamapyLM(TemplateLM):  # type: ignore[misc]
         return totals
 
     def _generation(self, prompt: str, settings: dict[str, Any]) -> llamapy.Request:
-        """No sampler is on but those that the task names."""
+        """Make a request, with only the samplers that its task names.
+
+        No sampler is on but those that the task names.
+        """
         given = normalize_gen_kwargs(settings, self.max_gen_toks)
         if given.pop("num_beams", 1) != 1:
             raise ValueError("num_beams cannot be honoured above 1: there is no beam search")

@@ -184,7 +184,7 @@ class Mirror:
         return Type(f"_c.POINTER({target})", f"Pointer[{item}]", f"In[{item}]")
 
     def annotation_of(self, node: Any) -> str:
-        """The ctypes class of a pointer's target, spelled so that a type checker can read it."""
+        """Return the ctypes class of a pointer's target, spelled so that a type checker can read it."""
         kind = self.translate(node)
         if kind.result.startswith("Pointer["):
             return kind.result
@@ -267,7 +267,7 @@ class Mirror:
 
 
 def constants(preprocessor: Preprocessor) -> str:
-    """The object-like macros that expand to one number or one string."""
+    """Return the object-like macros that expand to one number or one string."""
     lines = []
     for name, macro in preprocessor.macros.items():
         if WANTED_MACROS.match(name) and macro.arglist is None:

@@ -31,18 +31,26 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu-lane", action="store_true", help="need two GPUs, and run the tests marked on_gpus"
     )
+    parser.addoption("--before-release", action="store_true", help="run the tests marked before_release")
 
 
+def has_real_model(item):
+    return bool(REAL_MODELS & {*item.fixturenames, *re.findall(r"\w+", item.name)})  # a parameter may name it
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--gpu-lane"):
-        return
-    if len(gpus()) < 2:
+    for item in items:
+        if has_real_model(item) and not item.get_closest_marker("each_engine"):
+            item.add_marker("one_engine")
+    if config.getoption("--gpu-lane") and len(gpus()) < 2:
         raise pytest.UsageError("--gpu-lane needs two GPUs; see scripts/test")
 
     def is_in_lane(item):
         marks = {mark.name for mark in item.iter_markers()}
-        words = {*item.fixturenames, *re.findall(r"\w+", item.name)}  # a parameter may name the fixture
-        return "on_gpus" in marks and "cpu_only" not in marks and not REAL_MODELS & words
+        if config.getoption("--gpu-lane"):
+            return "on_gpus" in marks and "cpu_only" not in marks and not has_real_model(item)
+        return ("before_release" in marks) == config.getoption("--before-release")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_in_lane(item)])
     items[:] = filter(is_in_lane, items)

@@ -123,6 +123,19 @@ def assert_close(actual, expected, tolerance=0.02):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 
 
+def assert_as_if_alone(model, prompt, reply, expected):
+    """Check a reply that has `logprobs` against a fresh context, and against the one that is `expected`.
+
+    On a GPU, rounding varies with the batch and can tip a near tie, after which two replies rightly differ.
+    """
+    with model.context(**EXACT) as context:
+        (score,) = context.score_choices(prompt, [reply.tokens])
+    assert_close([each.logprob for each in reply.logprobs], score.logprobs, 0.04 if gpus() else 0.005)
+    assert len(reply.tokens) == len(expected.tokens)
+    if not gpus():
+        assert reply.tokens == expected.tokens
+
+
 def assert_alike(first, second):
     """A chi-squared test that two counts of equal total come from one distribution, at four deviations."""
     pairs = [(first[key], second[key]) for key in first.keys() | second.keys()]

@@ -32,7 +32,7 @@ from llamapy._util.options import declared
 FOLDER = "conversations"  # in the working folder, which is a temporary one
 HANG = 120  # seconds for one step
 DOCUMENTED = (llamapy.Error, ValueError, TypeError, OSError)
-ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2", "qwen2vl", "bert"]
+ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2", "qwen2vl", "long_rope", "bert"]
 PROJECTORS = {"llama": "idefics3", "gemma2": "gemma3", "lfm2": "idefics3", "qwen2vl": "qwen2vl_merger"}
 
 NUMBERS = [0, 1, -1, 2, 3, 255, 2**31, 2**32 + 5, -(2**63), 10**400, 1e-300, 0.5, 1e300, math.nan, -math.inf]
@@ -201,6 +201,10 @@ class Machine(RuleBasedStateMachine):
     def sleep(self, pick):
         self.act("sleep", "context", pick, lambda context: context.sleep())
 
+    @rule(pick=picks)
+    def flush(self, pick):
+        self.act("flush", "context", pick, lambda context: context.flush())
+
     @rule(pick=picks, count=st.sampled_from([70, 270]))
     def feed_much(self, pick, count):
         def feed(sequence):
@@ -214,9 +218,12 @@ class Machine(RuleBasedStateMachine):
     def generate(self, pick, prompt, given):
         self.act("generate", "context", pick, lambda context: context.generate(prompt, **given))
 
-    @rule(pick=picks, prompt=prompts, given=generating)
-    def stream(self, pick, prompt, given):
-        self.act("stream", "context", pick, lambda context: context.stream(prompt, **given), "stream")
+    @rule(pick=picks, prompt=prompts, given=generating, run_ahead=st.booleans())
+    def stream(self, pick, prompt, given, run_ahead):
+        def start(context):
+            return context.stream(prompt, run_ahead=run_ahead, **given)
+
+        self.act("stream", "context", pick, start, "stream")
 
     @rule(pick=picks, count=st.sampled_from([1, 3, None]))
     def read(self, pick, count):
@@ -312,10 +319,13 @@ class Machine(RuleBasedStateMachine):
                 for architecture in ARCHITECTURES[:-1]:
                     if architecture not in self.judges:
                         judge = self.open(architecture)
-                        self.judges[architecture] = judge, judge.context(n_ctx=16)._files.key
+                        self.judges[architecture] = judge, judge.context()._files.key.setting("", True)
                     judge, usual = self.judges[architecture]
-                    if vars(sequence._files.key) == vars(usual):
-                        assert_close(logits, fresh_logits(judge, sequence._copy()), 0.05)
+                    if sequence._files.key.setting("", True) == usual:
+                        assert_close(
+                            logits, fresh_logits(judge, sequence._copy(), n_ctx=judge.n_ctx_train), 0.05
+                        )
+                        self.counts.update(["compared"])
 
         self.act("logits", "sequence", pick, compare)
 
@@ -364,7 +374,8 @@ def main(steps, threads=0):
     with tempfile.TemporaryDirectory() as name:
         Machine.folder, Machine.threads = Path(name), threads
         os.chdir(name)
-        for architecture in ARCHITECTURES:
+        tiny_models.write(Machine.folder / "long_rope", n_ctx=1024, long_rope=256)
+        for architecture in (name for name in ARCHITECTURES if name != "long_rope"):
             kind = PROJECTORS.get(architecture)
             markers = tiny_projectors.KINDS[kind][1] if kind else ()
             tiny_models.write(Machine.folder / architecture, architecture, markers=markers)

@@ -3,6 +3,8 @@ import sys
 import pytest
 from helpers import ROOT, run
 
+pytestmark = pytest.mark.one_engine
+
 SHOWS = {
     "activations": "l_out-29",
     "fork_and_save": "Restored: Once upon a time, a llama",

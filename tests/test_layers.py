@@ -11,6 +11,8 @@ from helpers import ROOT
 
 import llamapy
 
+pytestmark = pytest.mark.one_engine
+
 FRONT_ENDS = ["server", "langchain", "llama_index", "lm_eval", "llama_cpp"]
 CORE = ["_util", "_safe", "_loading", "_grammar", "_reply", "_prompt", "_loop", "_api"]
 MAY_IMPORT = {

@@ -45,5 +45,5 @@ def scales_of(adapters: Adapters, weights: object) -> dict[Adapter, float]:
 
 
 def handles_of(scales: Mapping[Adapter, float]) -> dict[AdapterHandle, float]:
-    """References of their own, which closing an `Adapter` cannot take away. Raises `ClosedError`."""
+    """Take references to the adapters that closing an `Adapter` cannot take away. Raises `ClosedError`."""
     return {adapter._handle.share(): scale for adapter, scale in scales.items()}

@@ -13,6 +13,7 @@ from .._prompt.prepare import Prompt, Room, prepare
 from .._reply.guide import Guide
 from .._safe.sampler import check_sampling, stated_defaults, with_defaults
 from .._util.options import INT32_MAX, resolve
+from .._util.wording import worded
 from .requests import GenerateOptions
 
 
@@ -41,9 +42,10 @@ class RequestBuilder:
         streaming: bool = False,
         logits: Logits | None = None,
         pin: Pin | None = None,
+        is_paced: bool = False,
     ) -> GenerationOutput:
         """Make a request, ready to submit. One with a `pin` continues a sequence, and so never shifts."""
-        return self.generations(prompt, options, streaming, logits, pin)(options["seed"])
+        return self.generations(prompt, options, streaming, logits, pin, is_paced)(options["seed"])
 
     def generations(
         self,
@@ -52,9 +54,12 @@ class RequestBuilder:
         streaming: bool,
         logits: Logits | None = None,
         pin: Pin | None = None,
+        is_paced: bool = False,
     ) -> Callable[[int | None], GenerationOutput]:
         """Prepare the prompt once, and return a function that makes a request of it with a given seed."""
-        vocab, limit = self.encoder.vocab, self.loop.max_length
+        if is_paced and not options["cache_prompt"]:
+            raise ValueError(worded("`run_ahead=False` needs `cache_prompt`, to go on from each token"))
+        vocab, limit = self.encoder.vocab, min(self.loop.max_length, options["max_length"] or INT32_MAX)
         shifts = self._shifts and pin is None
         max_tokens = options["max_tokens"]
         if max_tokens is None:  # a context that shifts never fills, so this must end a model that rambles
@@ -64,8 +69,10 @@ class RequestBuilder:
         prepared = prepare(self.encoder, prompt, options, room, forces=not has_logprobs)
         reply = prepared.reply
         if reply.guidance and reply.guidance.whole and options["ignore_eos"]:
-            raise ValueError("a constrained reply ends when it is complete, so it cannot take ignore_eos")
-        if not shifts:
+            raise ValueError(
+                worded("a constrained reply ends when it is complete, so it cannot take `ignore_eos`")
+            )
+        if not shifts or options["max_length"]:
             max_tokens = min(max_tokens, limit - len(prepared.tokens))
         watched = [*reply.syntax.stops, *(reply.syntax.markers if reply.guidance else ())]
 
@@ -83,6 +90,7 @@ class RequestBuilder:
                 guide=guide,
                 logits_processor=options["logits_processor"],
                 n_keep=prepared.n_keep,
+                is_paced=is_paced,
             )
             return GenerationOutput(request, reply, vocab, streaming, prepared.n_dropped)
 

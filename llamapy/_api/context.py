@@ -16,13 +16,13 @@ from .._loop.results import Completion, Score
 from .._loop.store.opening import open_store
 from .._loop.store.options import StorageOptions
 from .._prompt.chat import Chat
-from .._prompt.prepare import Prompt, Tokens, read, read_choice
+from .._prompt.prepare import Prompt, Tokens, read, read_choices
 from .._safe.context import Memory, with_more
 from .._safe.context_params import CacheOptions, warn_if_past_training
 from .._safe.hooks import Hook, Hooks
 from .._safe.state_key import StateKey
 from .._util.files import StrPath
-from .._util.options import Option, options_of, takes
+from .._util.options import Option, options_of, rows, takes
 from . import many, scoring, sequence
 from .adapter import Adapter, Adapters, handles_of, scales_of
 from .builder import RequestBuilder
@@ -66,7 +66,10 @@ class ContextOptions(CacheOptions, StorageOptions, total=False):
 
 
 class Context(Closing):
-    """From `Model.context`. Calls from any threads and tasks are batched together, and reuse cached prefixes.
+    """Generates and scores over one cache.
+
+    It comes from `Model.context`. Calls from any threads and tasks are batched together, and reuse cached
+    prefixes.
 
     Every method raises `ClosedError` once the context is closed, even in mid-call.
     """
@@ -202,16 +205,21 @@ class Context(Closing):
 
     @overload
     def stream(
-        self, prompt: Prompt, *, schema: type[_T], **options: Unpack[OtherOptions]
+        self, prompt: Prompt, *, run_ahead: bool = True, schema: type[_T], **options: Unpack[OtherOptions]
     ) -> Stream[_T | None]: ...
     @overload
-    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream[Any]: ...
+    def stream(
+        self, prompt: Prompt, *, run_ahead: bool = True, **options: Unpack[GenerateOptions]
+    ) -> Stream[Any]: ...
     @takes(GenerateOptions)
-    def stream(self, prompt: Prompt, **options: Any) -> Stream[Any]:
-        """`generate`, in chunks as they come. Closing or dropping the stream stops it."""
-        return Stream(
-            self._loop, self._builder.generation(prompt, self._builder.checked(options), streaming=True)
-        )
+    def stream(self, prompt: Prompt, *, run_ahead: bool = True, **options: Any) -> Stream[Any]:
+        """Generate in chunks, as they come. Closing or dropping the stream stops it.
+
+        Without `run_ahead`, each later token is chosen only when it is read, so a reader can steer it.
+        """
+        checked = self._builder.checked(options)
+        output = self._builder.generation(prompt, checked, streaming=True, is_paced=not run_ahead)
+        return Stream(self._loop, output)
 
     @overload
     async def agenerate(
@@ -221,7 +229,7 @@ class Context(Closing):
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion[Any]: ...
     @takes(GenerateOptions)
     async def agenerate(self, prompt: Prompt, **options: Any) -> Completion[Any]:
-        """`generate` for asyncio. Cancelling the task stops it."""
+        """Generate under asyncio. Cancelling the task stops it."""
         import asyncio
 
         output = await asyncio.to_thread(self._builder.generation, prompt, self._builder.checked(options))
@@ -236,7 +244,7 @@ class Context(Closing):
     def astream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream[Any]: ...
     @takes(GenerateOptions)
     def astream(self, prompt: Prompt, **options: Any) -> AsyncStream[Any]:
-        """`stream` for asyncio: `async for chunk in context.astream(...)`."""
+        """Stream under asyncio: `async for chunk in context.astream(...)`."""
         checked = self._builder.checked(options)
         prepared = cache(partial(self._builder.generations, prompt, checked, streaming=True))
         return AsyncStream(self._loop, lambda seed: prepared()(seed), checked["seed"])
@@ -278,7 +286,7 @@ class Context(Closing):
         return_exceptions: bool = False,
         **options: Any,
     ) -> Generator[Completion[Any] | Exception, None, None]:
-        """`generate` for each prompt, batched, in input order. `prompts` is read lazily, and may be endless.
+        """Generate for each prompt, batched, in input order. `prompts` is read lazily, and may be endless.
 
         A prompt's error names its index, and is raised in its turn, after the results before it. With
         `return_exceptions` it is yielded instead. `progress` shows a bar.
@@ -294,7 +302,7 @@ class Context(Closing):
                 )
             return self._builder.generation(item, checked)
 
-        results = many.completions(self._loop, iter(prompts), output_for, bool(return_exceptions))
+        results = many.completions(self._loop, iter(rows(prompts)), output_for, bool(return_exceptions))
         total = len(prompts) if isinstance(prompts, Sized) else None
         return many.with_bar(results, total) if progress else results
 
@@ -304,7 +312,7 @@ class Context(Closing):
         return content.transcript() if isinstance(content, Chat) else content
 
     def score(self, text: Prompt, *, top: int = 0) -> Score:
-        """The log-probability of each token after the first, and the `top` likeliest in its place.
+        """Return the log-probability of each token after the first, and the `top` likeliest in its place.
 
         Raises `ContextFullError`.
         """
@@ -314,7 +322,7 @@ class Context(Closing):
         return scoring.score_of(tokens, output.logprobs, top)
 
     async def ascore(self, text: Prompt, *, top: int = 0) -> Score:
-        """`score` for asyncio. Cancelling the task stops it."""
+        """Score under asyncio. Cancelling the task stops it."""
         import asyncio
 
         tokens = await asyncio.to_thread(self._scored_tokens, text)
@@ -323,16 +331,15 @@ class Context(Closing):
         return scoring.score_of(tokens, output.logprobs, top)
 
     def score_choices(self, prompt: Prompt, choices: Iterable[str | Tokens], *, top: int = 0) -> list[Score]:
-        """A `Score` for each continuation of `prompt`, of its own tokens only. The prompt is evaluated once.
+        """Score each continuation of `prompt`, on its own tokens only. The prompt is evaluated once.
 
+        Text is tokenized whole, so a choice's first token may take in the prompt's end, such as a space.
         After messages, a choice is the start of the assistant's reply. Raises `ContextFullError`.
         """
         self._loop.check_open()
         if isinstance(choices, str):
             raise TypeError("score_choices takes a list of choices, not a str")
-        content = read(self._encoder, prompt)
-        endings = [read_choice(self._encoder, choice, isinstance(content, Chat)) for choice in choices]
-        tokens = content.tokens() if isinstance(content, Chat) else content
+        tokens, endings = read_choices(self._encoder, prompt, rows(choices))
         return scoring.score_choices(self._loop, tokens, endings, top)
 
     def load(self, path: StrPath) -> sequence.Sequence:
@@ -344,7 +351,7 @@ class Context(Closing):
         return sequence.Sequence(self._builder, self._files, self._files.read(path))
 
     def sequence(self) -> sequence.Sequence:
-        """A new empty sequence, to feed, fork, rewind and save."""
+        """Open a new empty sequence, to feed, fork, rewind and save."""
         self._loop.check_open()
         return sequence.Sequence(self._builder, self._files)
 

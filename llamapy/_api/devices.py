@@ -22,7 +22,7 @@ def serve(
     n_threads: int | None = None,
     ready: Callable[[str], object] | None = None,
 ) -> None:
-    """Be a worker until the process ends: serve `devices`, by default the GPUs or else the CPU.
+    """Serve `devices` as a worker until the process ends: by default the GPUs, or else the CPU.
 
     The protocol has no authentication, so any `host` but loopback gives a warning. Port 0 picks a free one.
     `ready` is called with the address once it listens. Raises `DeviceError`.

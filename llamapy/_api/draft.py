@@ -16,6 +16,7 @@ from .._safe.hooks import Hooks
 from .._safe.model import ModelHandle
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import Error
+from .._util.wording import worded
 from .closing import Closing
 
 _PADDING = 256  # tokens. The models of one family pad one vocabulary to different sizes.
@@ -29,7 +30,7 @@ class LoadedModel(Closing):
 
 
 def asked_draft(draft: Any, has_hooks: bool) -> AskedDraft:
-    """A hook would see the drafted tokens too, so it gets none unasked."""
+    """Read the `draft` option. A hook would see the drafted tokens too, so it gets none unasked."""
     if isinstance(draft, LoadedModel):
         return draft._handle
     asked: AskedDraft = None if draft == "auto" and has_hooks else draft
@@ -39,7 +40,10 @@ def asked_draft(draft: Any, has_hooks: bool) -> AskedDraft:
 def open_with_drafter(
     parent: LoadedModel, options: CacheOptions, hooks: Hooks | None, draft: Any
 ) -> tuple[ResizableContext, Drafter | None]:
-    """Raises `ValueError`, and as a context does. Under "auto", a draft that cannot be had is left out."""
+    """Open a context and its drafter.
+
+    Under "auto", a draft that cannot be had is left out. Raises `ValueError` and `DeviceError`.
+    """
     model, vocab, asked = parent._handle, parent._encoder.vocab, asked_draft(draft, hooks is not None)
     model.check_open()
     if isinstance(draft, LoadedModel):
@@ -54,7 +58,7 @@ def open_with_drafter(
             raise
         if asked != "auto":
             raise type(error)(
-                f"cannot draft with the MTP layers of this {model.architecture}: {error}"
+                worded("cannot draft with the MTP layers of this {}: {}", model.architecture, error)
             ) from None
     return _open(model, options, hooks, plan_draft(asked, model, may_use_mtp=False), vocab, is_required=False)
 
@@ -73,7 +77,10 @@ def _open(
             return target, _drafter(plan, vocab, model, options, target)
         if is_required:
             raise ValueError(
-                f"draft cannot be honoured: llama.cpp cannot step {model.architecture}'s recurrent state back"
+                worded(
+                    "`draft` cannot be honoured: llama.cpp cannot step {}'s recurrent state back",
+                    model.architecture,
+                )
             )
         if plan.method == "mtp":
             raise Error("MTP layers are of no use without a step back")
@@ -108,7 +115,10 @@ def _drafter(
 
 
 def _mtp_cost(model: ModelHandle) -> float:
-    """A drafted token takes about one layer, and the output matrix."""
+    """Estimate a drafted token's cost, as a share of a step.
+
+    A drafted token takes about one layer, and the output matrix.
+    """
     tensors = model.file.tensors
     output = tensors.get("output.weight") or tensors["token_embd.weight"]
     return min(1 / model.n_layer + output.size / model.size, 0.3)

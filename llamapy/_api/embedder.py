@@ -1,6 +1,6 @@
 """Embeddings and reranking."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Annotated
 
@@ -18,6 +18,8 @@ from .._safe.tokenizer.token_types import token_types_of
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import Error
 from .._util.options import Option, integer, options_of
+from .._util.wording import worded
+from .adapter import Adapter, handles_of, scales_of
 from .closing import Closing
 
 _RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
@@ -40,13 +42,19 @@ class EmbedderOptions(ComputeOptions, total=False):
         bool,
         Option(
             False,
-            "Cut a long text instead of refusing it: at n_ctx if given, or else where the model's makers do.",
+            "Cut a long text instead of refusing it: at `n_ctx` if given, or where the model's makers do.",
         ),
+    ]
+    adapters: Annotated[
+        Mapping[Adapter, float] | Sequence[Adapter] | None,
+        Option(None, "LoRA adapters, with or without scales."),
     ]
 
 
 class Embedder(Closing):
-    """From `Model.embedder`. It sizes its own batches, which calls from any threads and tasks share.
+    """Embeds or ranks texts.
+
+    It comes from `Model.embedder`, and sizes its own batches, which calls from any threads and tasks share.
 
     Its methods raise `ContextFullError` for a text that is too long, and `ClosedError`.
     """
@@ -57,11 +65,13 @@ class Embedder(Closing):
         self.dim = model.n_cls_out if self.pooling == "rank" else model.n_embd_out
         cut_at = context_params.truncation_length(model, options["n_ctx"])
         template = model.metadata.get(_RERANK_TEMPLATE) if self.pooling == "rank" else None
-        self._passages = Passages(vocab, self.n_ctx, cut_at)
+        self._passages = Passages(vocab, self.n_ctx, cut_at, context_params.default_prompt(model))
         self._prompted = PromptedPairs(vocab, template, self.n_ctx, cut_at) if template else None
         self._truncates = options["truncate"]
         types = token_types_of(model.file) if self.pooling == "rank" else None
+        adapters = handles_of(scales_of(options["adapters"], model.identity))
         handle = open_context(model, context_params.for_embedding(model, options, self.pooling, self.n_ctx))
+        handle.set_adapters(adapters)
         self._loop = EmbeddingLoop(handle, types, options["n_threads"])
         self.flash_attn = handle.flash_attn
 
@@ -77,7 +87,7 @@ class Embedder(Closing):
         truncate: bool | None = None,
         progress: ProgressOption = None,
     ) -> Vectors:
-        """One row for each text, of length 1 if `normalize`. `truncate` overrides the embedder's own.
+        """Return one row for each text, of length 1 if `normalize`. `truncate` overrides the embedder's own.
 
         `dimensions` keeps that many leading values, as Matryoshka models are trained for.
         """
@@ -93,7 +103,7 @@ class Embedder(Closing):
         truncate: bool | None = None,
         progress: ProgressOption = None,
     ) -> Vectors:
-        """`embed` for asyncio. Cancelling the task stops it."""
+        """Embed under asyncio. Cancelling the task stops it."""
         import asyncio
 
         width = self._width(dimensions)
@@ -108,7 +118,10 @@ class Embedder(Closing):
         truncate: bool | None = None,
         progress: ProgressOption = None,
     ) -> Vectors:
-        """The cross-encoder's score of each document, in input order. Truncation cuts only documents."""
+        """Return the cross-encoder's score of each document, in input order.
+
+        Truncation cuts only documents.
+        """
         return self._run(self._pairs(query, documents, truncate), progress)[:, 0]
 
     async def arerank(
@@ -119,7 +132,7 @@ class Embedder(Closing):
         truncate: bool | None = None,
         progress: ProgressOption = None,
     ) -> Vectors:
-        """`rerank` for asyncio. Cancelling the task stops it."""
+        """Rerank under asyncio. Cancelling the task stops it."""
         import asyncio
 
         request = await asyncio.to_thread(self._pairs, query, documents, truncate)
@@ -128,7 +141,7 @@ class Embedder(Closing):
     def count_tokens(
         self, texts: str | Iterable[str], *, query: str | None = None, truncate: bool | None = None
     ) -> list[int]:
-        """The tokens that `embed` evaluates for each text, or with `query`, `rerank` for each document."""
+        """Count the tokens of each text, or with `query`, those that `rerank` has for each document."""
         request = self._texts(texts, truncate) if query is None else self._pairs(query, texts, truncate)
         return [len(tokens) for tokens in request.texts]
 
@@ -138,7 +151,7 @@ class Embedder(Closing):
     def _texts(self, texts: str | Iterable[str], truncate: bool | None) -> EmbedRequest:
         self._loop.check_open()
         if self.pooling == "rank":
-            raise Error('this embedder ranks; use rerank(), or choose pooling="cls"')
+            raise Error(worded('this embedder ranks; use rerank(), or choose `pooling="cls"`'))
         tokens = self._passages.single(texts, self._truncates if truncate is None else truncate)
         return EmbedRequest(tokens, per_token=self.pooling == "none")
 

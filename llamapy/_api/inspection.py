@@ -12,7 +12,10 @@ from .._util.files import StrPath, user_path
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`type` is such as "q4_k", `shape` has the outermost length first, and `size` is in bytes."""
+    """Describes one tensor of a file.
+
+    `type` is such as "q4_k", `shape` has the outermost length first, and `size` is in bytes.
+    """
 
     type: str
     shape: tuple[int, ...]
@@ -21,7 +24,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class FileInfo:
-    """`kind` is "model", "adapter", "mmproj" or "imatrix".
+    """Describes a GGUF file. `kind` is "model", "adapter", "mmproj" or "imatrix".
 
     `metadata` leaves out arrays, such as the tokens.
     """

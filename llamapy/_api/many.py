@@ -15,6 +15,7 @@ from .._loop.results import Completion
 from .._safe import process
 from .._safe.threads import waiting
 from .._util.errors import ClosedError, Error
+from .._util.wording import worded
 
 _I = TypeVar("_I")
 _O = TypeVar("_O", bound=RequestOutput)
@@ -102,11 +103,11 @@ def _completion(output: GenerationOutput) -> Completion[Any] | Exception:
 
 
 def naming(error: Exception, item: str) -> Exception:
-    """The same error, about one item. It is a copy, since a batch's requests can share theirs."""
+    """Copy an error, and name the item that it is about. A batch's requests can share theirs."""
     if not isinstance(error, Error) and type(error) not in (ValueError, TypeError):
         return error
     named = copy.copy(error)
-    named.args = (f"{item}: {error}",)
+    named.args = (worded("{}: {}", item, error),)
     named.__cause__ = error.__cause__
     return named.with_traceback(error.__traceback__)
 

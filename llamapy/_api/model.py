@@ -27,6 +27,7 @@ from .._safe.context_params import generates
 from .._safe.gguf_file import GgufFile
 from .._safe.model import ModelHandle
 from .._safe.projector import ProjectorError, ProjectorHandle, has_mtmd
+from .._safe.sampler import all_defaults
 from .._safe.spans import Modality, for_users
 from .._safe.threads import background
 from .._safe.threads.background import Task
@@ -145,12 +146,15 @@ class Model(LoadedModel):
         return describe(self._encoder.dialect(with_tools=True).learned)
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        """`add_special` adds BOS and the like, if the model wants them. `parse_special` parses markers."""
+        """Turn text into token ids.
+
+        `add_special` adds BOS and the like, if the model wants them. `parse_special` parses markers.
+        """
         self._handle.check_open()
         return self._encoder.vocab.tokenize(text, bool(add_special), bool(parse_special))
 
     def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
-        """The text of these tokens, with control tokens' markers if `special`."""
+        """Return the text of these tokens, with control tokens' markers if `special`."""
         self._handle.check_open()
         return self._encoder.vocab.detokenize(self._encoder.vocab.check_all(tokens), bool(special))
 
@@ -164,7 +168,7 @@ class Model(LoadedModel):
         reasoning_effort: Effort | None = None,
         add_generation_prompt: bool = True,
     ) -> list[int]:
-        """The prompt of these messages, with -1 for media. Raises `TemplateError`.
+        """Return the prompt of these messages, with -1 for media. Raises `TemplateError`.
 
         It ends by opening the assistant's reply, unless `add_generation_prompt` is False.
         """
@@ -173,8 +177,16 @@ class Model(LoadedModel):
         chat = Chat(self._encoder, messages).offer(tools, template_vars, bool(prefill), effort)
         return for_users(chat.tokens() if add_generation_prompt or prefill else chat.transcript())
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The sampling options of a request that gives none: the file's own, and else the library's."""
+        return all_defaults(self.metadata)
+
     def with_chat_template(self, template: str | os.PathLike[str] | None) -> Self:
-        """Another `Model` over the same weights, to be closed by itself. None is the file's own template."""
+        """Return another `Model` over the same weights, to be closed by itself.
+
+        None is the file's own template.
+        """
         source = template_source(resolve(ModelOptions, {"chat_template": template})["chat_template"])
         other, encoder = object.__new__(type(self)), self._encoder
         vars(other).update(vars(self))
@@ -185,12 +197,12 @@ class Model(LoadedModel):
 
     @takes(ContextOptions)
     def context(self, **options: Unpack[ContextOptions]) -> Context:
-        """A new context over these weights. Raises `DeviceError` if it does not fit in memory."""
+        """Open a new context over these weights. Raises `DeviceError` if it does not fit in memory."""
         return Context(self, resolve(ContextOptions, options))
 
     @takes(EmbedderOptions)
     def embedder(self, **options: Unpack[EmbedderOptions]) -> Embedder:
-        """A new embedder, or reranker, over these weights. Raises `DeviceError` if it does not fit."""
+        """Open a new embedder, or reranker, over these weights. Raises `DeviceError` if it does not fit."""
         return Embedder(self._handle, self._encoder.vocab, resolve(EmbedderOptions, options))
 
     def adapter(
@@ -210,7 +222,7 @@ class Model(LoadedModel):
 
 
 def _planned_context(fit_ctx: int | Mapping[str, Any] | None, given: Mapping[str, Any]) -> PlannedContext:
-    """The context with the options `given`, and over them those that `fit_ctx` names."""
+    """Return the context with the options `given`, and over them those that `fit_ctx` names."""
     fitted = fit_ctx if isinstance(fit_ctx, Mapping) else {"n_ctx": fit_ctx} if fit_ctx else {}
     options = resolve(ContextOptions, {**given, **fitted})
     return PlannedContext(options, asked_draft(options["draft"], bool(options["hooks"])))
@@ -242,7 +254,7 @@ def _placement(handle: ModelHandle, projection: Projection | None) -> Placement:
 
 @takes(_EstimateOptions)
 def estimate(path: StrPath, **options: Unpack[_EstimateOptions]) -> dict[str, Memory]:
-    """The bytes that a model and one context would take on each device, without loading the weights.
+    """Estimate the bytes that a model and one context would take on each device, without loading the weights.
 
     Takes the options of both. Raises as `Model` does.
     """

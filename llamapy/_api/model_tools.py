@@ -8,6 +8,7 @@ from .._loading.progress import ProgressOption, reporting
 from .._safe import quantize as quantizer
 from .._safe.gguf_file import GgufFile
 from .._util.files import StrPath, user_path
+from .._util.wording import worded
 from .store import pull
 
 
@@ -60,13 +61,13 @@ def convert(
     if (folder / converter.lora.CONFIG).exists():
         stated = converter.lora.PeftFolder(folder).config.get("base_model_name_or_path")
         if not (base := base or stated):
-            raise ValueError(f"the adapter {source} does not name its base; give one with base=")
+            raise ValueError(worded("the adapter {} does not name its base; give one with `base=`", source))
         converter.convert_adapter(
             folder, GgufFile(pull(base, mmproj=False, progress=progress)), path, quant, name
         )
         return path
     if base is not None:
-        raise ValueError(f"base= is for a PEFT adapter, and {source} is a whole model")
+        raise ValueError(worded("`base=` is for a PEFT adapter, and {} is a whole model", source))
     if converter.has_projector(folder):
         with reporting(progress, "Converting the projector") as report:
             converter.convert_projector(folder, path.with_name(f"mmproj-{path.name}"), name, report)

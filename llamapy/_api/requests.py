@@ -13,11 +13,15 @@ from .._util.options import Option, check_names, options_of, takes
 
 
 class OtherOptions(SamplingOptions, ReplyOptions, ChatOptions, total=False):
-    """All but `schema`."""
+    """The options of a generation, all but `schema`."""
 
     max_tokens: Annotated[
         int | None,
         Option(None, "The longest reply. By default, until the model stops or the context is full."),
+    ]
+    max_length: Annotated[
+        int | None,
+        Option(None, "The most tokens of the prompt and the reply together. By default the context's.", 1),
     ]
     logprobs: Annotated[
         int | None, Option(None, "Report each token's log-probability, and this many of the likeliest.")

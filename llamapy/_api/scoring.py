@@ -31,7 +31,10 @@ def output_for(loop: GenerationLoop, tokens: list[int], top: int) -> ScoreOutput
 
 
 def score_choices(loop: GenerationLoop, prompt: list[int], choices: list[list[int]], top: int) -> list[Score]:
-    """The prompt's own logits score each choice's first token. The rest start from the cached prompt."""
+    """Score each choice.
+
+    The prompt's own logits score each choice's first token. The rest start from the cached prompt.
+    """
     top = integer("top", top)
     if not prompt:
         raise ValueError("the prompt is empty")

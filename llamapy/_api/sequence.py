@@ -148,7 +148,7 @@ class Sequence(Closing):
     def stream(self, **options: Unpack[GenerateOptions]) -> Stream[Any]: ...
     @takes(GenerateOptions)
     def stream(self, **options: Any) -> Stream[Any]:
-        """`generate`, in chunks. Each joins the sequence as it is read; any other change ends the stream."""
+        """Generate in chunks. Each joins the sequence as it is read; any other change ends the stream."""
         with self._lock:
             output = self._output(options, streaming=True)
             self._under_way = weakref.ref(output)
@@ -182,7 +182,7 @@ class Sequence(Closing):
         return self
 
     def fork(self) -> Sequence:
-        """An independent copy, which shares this one's cached tokens."""
+        """Make an independent copy, which shares this one's cached tokens."""
         other = Sequence(self._builder, self._files)
         with self._lock:
             other._set(self._copy(), self._logits, self._pin)

@@ -31,7 +31,7 @@ class StoredModel:
 
 
 def stored_models(name: str | None = None) -> list[StoredModel]:
-    """What has been downloaded or converted: all of it, or that of "user/repo" or "user/repo:QUANT".
+    """List what has been downloaded or converted: all of it, or that of "user/repo" or "user/repo:QUANT".
 
     Raises `ValueError` if QUANT could mean several files.
     """

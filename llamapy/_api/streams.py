@@ -37,6 +37,8 @@ class _Reader(Closing, Generic[Parsed]):
         if chunk is None:
             output.raise_failure()
         else:
+            if chunk.tool_calls:
+                output.check_calls(chunk.tool_calls)
             self._read_to_end = chunk.finish_reason is not None
         return chunk
 
@@ -58,7 +60,7 @@ class _Reader(Closing, Generic[Parsed]):
 
     @property
     def usage(self) -> Usage:
-        """That of what has been made so far, which may be more than has been read."""
+        """The token counts of what has been made so far, which may be more than has been read."""
         return self._so_far().usage
 
     @property
@@ -78,7 +80,7 @@ class _Reader(Closing, Generic[Parsed]):
 
 
 class Stream(_Reader[Parsed]):
-    """An iterator over a reply's `Chunk`s. Generation runs ahead of the reader, who never holds it up."""
+    """An iterator over a reply's `Chunk`s. Its reader never holds up another request."""
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class Stream(_Reader[Parsed]):
     ) -> None:
         super().__init__(loop)
         self._output, self._on_read = output, on_read
+        self._n_read = 0
         loop.submit(output)
 
     def __iter__(self) -> Self:
@@ -96,6 +99,9 @@ class Stream(_Reader[Parsed]):
     def __next__(self) -> Chunk:
         try:
             if self._output and self._wants_more():
+                if self._output.is_paced:
+                    self._output.n_asked = self._n_read = self._n_read + 1
+                    self._loop.wake()
                 chunk = self._received(self._output, self._output.outbox.take())
                 if self._on_read and not self._closed:
                     self._on_read(chunk)
@@ -108,7 +114,7 @@ class Stream(_Reader[Parsed]):
 
 
 class AsyncStream(_Reader[Parsed]):
-    """`Stream` for `async for`. It starts when it is awaited, entered or first read.
+    """Streams a reply to `async for`. It starts when it is awaited, entered or first read.
 
     That is also when it raises any error in the request, so a server can await it before sending a status.
     """
@@ -120,7 +126,10 @@ class AsyncStream(_Reader[Parsed]):
         self._prepare, self._seed = prepare, seed
 
     def resample(self, seed: int | None = None) -> AsyncStream[Parsed]:
-        """A stream of another reply to the same request. The prompt, with its media, is prepared once."""
+        """Make a stream of another reply to the same request.
+
+        The prompt, with its media, is prepared once.
+        """
         return AsyncStream(self._loop, self._prepare, resolve(SamplingOptions, {"seed": seed})["seed"])
 
     def __await__(self) -> Generator[Any, None, Self]:

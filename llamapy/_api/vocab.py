@@ -39,23 +39,23 @@ class Vocab(Unique):
         return self._handle.check(token)
 
     def text(self, token: int) -> str:
-        """The token as the vocabulary spells it, such as "Ġworld"."""
+        """Return the token as the vocabulary spells it, such as "Ġworld"."""
         return self._handle.text(self._checked(token))
 
     def piece(self, token: int) -> bytes:
-        """The bytes that the token stands for, which may be part of a character."""
+        """Return the bytes that the token stands for, which may be part of a character."""
         return self._handle.piece(self._checked(token))
 
     def score(self, token: int) -> float:
         return self._handle.score(self._checked(token))
 
     def attributes(self, token: int) -> frozenset[str]:
-        """Words such as "normal", "control" and "byte"."""
+        """Return words such as "normal", "control" and "byte"."""
         return self._handle.attributes(self._checked(token))
 
     def is_control(self, token: int) -> bool:
         return self._checked(token) in self._handle.control
 
     def is_eog(self, token: int) -> bool:
-        """Whether the token ends a generation."""
+        """Tell whether the token ends a generation."""
         return self._checked(token) in self._handle.eog

@@ -59,7 +59,10 @@ def _say(message: object) -> None:
 
 
 def _unwind_on_signals() -> None:
-    """By default these signals end the process at once, which would leave half-written files behind."""
+    """Turn SIGTERM and SIGHUP into `SystemExit`.
+
+    By default these signals end the process at once, which would leave half-written files behind.
+    """
     for name in ("SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) == signal.SIG_DFL:  # nohup has one ignored

@@ -29,7 +29,7 @@ Ctrl-C stops a reply. Alt-Enter starts a new line. Type // for a message that be
 
 
 def medium(kind: str, path: Path) -> Part:
-    """It is read now, so that the conversation does not depend on the file."""
+    """Read a medium now, so that the conversation does not depend on its file."""
     return {"type": kind, kind: _expanded(path).read_bytes()}
 
 
@@ -47,7 +47,7 @@ class ChatSession:
         self._turns: list[dict[str, Any]] = []
 
     def run(self, at_terminal: bool) -> None:
-        """At a terminal, a mistake costs only its turn."""
+        """Chat until the input ends. At a terminal, a mistake costs only its turn."""
         for line in _typed() if at_terminal else inputs.lines("-"):
             if line.strip() == "/bye":
                 return
@@ -94,7 +94,7 @@ class ChatSession:
 
 
 def _path(typed: str) -> Path:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    """Read a typed path. A terminal quotes or escapes the name of a file that is dropped on it."""
     with suppress(ValueError):
         if not _expanded(Path(typed)).exists() and len(words := shlex.split(typed)) == 1:
             return Path(words[0])
@@ -102,7 +102,10 @@ def _path(typed: str) -> Path:
 
 
 def _enter(event: Any) -> None:
-    """Where a terminal does not mark what is pasted, more text has come with the same read."""
+    """Send the line, or break it if it was pasted.
+
+    Where a terminal does not mark what is pasted, more text has come with the same read.
+    """
     line = event.current_buffer
     ahead = "".join(key.data for key in event.app.key_processor.input_queue).lstrip()
     if ahead and ahead[0].isprintable() and "/" not in (ahead[0], line.text[:1]):
@@ -112,7 +115,10 @@ def _enter(event: Any) -> None:
 
 
 def _typed() -> Iterator[str]:
-    """A terminal marks what is pasted, so its lines come as one. The history is never written to disk."""
+    """Yield the messages that are typed.
+
+    A terminal marks what is pasted, so its lines come as one. The history is never written to disk.
+    """
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output

@@ -15,13 +15,14 @@ from contextlib import closing
 import llamapy
 
 from . import flags, inputs
+from .settings import ModelSettings
 from .tables import mib, table
 
 _LINES_AT_ONCE = 1024
 
 
 def devices(arguments: argparse.Namespace) -> None:
-    inputs.connect(arguments)
+    inputs.connect(arguments.rpc)
     rows = [
         (d.name, d.kind, mib(d.memory_free), mib(d.memory_total), d.description) for d in llamapy.devices()
     ]
@@ -40,10 +41,11 @@ def declare_embed(parser: argparse.ArgumentParser) -> None:
 
 
 def embed(arguments: argparse.Namespace) -> None:
+    settings = ModelSettings.from_flags(arguments)
     with (
         closing(inputs.lines(arguments.file)) as file,
-        inputs.open_model(arguments.model, arguments) as model,
-        model.embedder(**flags.given(arguments, llamapy.EmbedderOptions)) as embedder,
+        settings.open_model() as model,
+        model.embedder(**settings.options_of(llamapy.EmbedderOptions)) as embedder,
     ):
         if embedder.pooling == "none":
             raise ValueError("--pooling none cannot be honoured: each line gets one vector")

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import llamapy
-from llamapy._util.options import Option, declared, rename_options, resolve
+from llamapy._util.options import Option, declared
+from llamapy._util.wording import Mention, worded, wording_of
 
 
 def _words(value: str) -> list[str]:
@@ -29,7 +30,7 @@ def shares(value: str) -> list[float]:
 
 
 def overrides(value: str) -> list[tuple[str, str | int]]:
-    """PATTERN=DEVICE, several with commas between. A pattern may itself hold commas."""
+    """Parse PATTERN=DEVICE, or several with commas between. A pattern may itself hold commas."""
     if not re.fullmatch(r"(?s)(?:[^=]+=[^,=]+)(?:,[^=]+=[^,=]+)*", value):
         raise ValueError(value)
     return [(pattern, _device(name)) for pattern, name in re.findall(r"(?s)([^=]+)=([^,=]+),?", value)]
@@ -122,7 +123,7 @@ _SHORTHANDS: dict[str, tuple[tuple[str, ...], object, str]] = {
     "draft": (("--no-draft",), None, "Generate without speculative decoding."),
     "n_cpu_moe": (("-cmoe", "--cpu-moe"), "all", "Keep all the experts on the CPU."),
 }
-_NO_FLAG = ("vocab_only", "logprobs")
+_NO_FLAG = ("vocab_only", "logprobs", "max_length")
 
 
 def _names(name: str, option: Option) -> tuple[str, ...]:
@@ -131,7 +132,7 @@ def _names(name: str, option: Option) -> tuple[str, ...]:
 
 
 def _settings(name: str, option: Option) -> dict[str, Any] | None:
-    """The arguments of `add_argument`, or None if no word can express the option."""
+    """Return the arguments of `add_argument`, or None if no word can express the option."""
     if name in _SPECIAL or name in _NO_FLAG:
         return _SPECIAL.get(name)
     if option.kinds == (bool,):
@@ -145,7 +146,7 @@ def _settings(name: str, option: Option) -> dict[str, Any] | None:
 def _help(name: str, option: Option) -> str:
     text = _TURNING_OFF[name] if option.default is True else _HELP.get(name, option.help)
     has_default = option.kinds == (float,) or option.default not in (None, 0, True)
-    return in_own_words(text) + (f" (default: {option.default})" if has_default else "")
+    return in_own_words(worded(text)) + (f" (default: {option.default})" if has_default else "")
 
 
 def add(parser: argparse.ArgumentParser, options: type) -> None:
@@ -164,7 +165,7 @@ def add(parser: argparse.ArgumentParser, options: type) -> None:
 @functools.cache
 def _flags_by_option() -> dict[str, str]:
     found = {"chat_template": "--chat-template-file", "requantize": "--allow-requantize", "quant": "--quant"}
-    found |= {"imatrix": "--imatrix", "base": "--base"}
+    found |= {"imatrix": "--imatrix", "base": "--base", "revision": "--revision"}
     for options in _TITLES:
         for name, option in declared(options).items():
             if _settings(name, option):
@@ -172,27 +173,13 @@ def _flags_by_option() -> dict[str, str]:
     return found
 
 
-class Verbatim(ValueError):
-    """A mistake whose message names options as the user wrote them."""
-
-
 def in_own_words(message: object) -> str:
-    """A message of the library's, with flags in place of its options."""
-    if isinstance(message, Verbatim):
-        return str(message)
-
-    def spell(flag: str, value: str | None) -> str:
-        if value == "False" and not flag.startswith("--no-"):
-            return f"--no-{flag[2:]}" if flag in ("--mmproj", "--mmap") else f"{flag} off"
-        return flag if value in (None, "", "True", "False") else f"{flag} {value}"
-
-    return rename_options(str(message), _flags_by_option(), spell)
+    """Write an error or a warning with flags in place of the options that it names."""
+    return wording_of(message).spelled(_as_flag)
 
 
-def given(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in declared(options)}
-
-
-def check(arguments: argparse.Namespace, options: type) -> None:
-    """Raises `ValueError` for a value out of range."""
-    resolve(options, given(arguments, options))
+def _as_flag(mention: Mention) -> str | None:
+    flag, value = _flags_by_option().get(mention.option), (mention.value or "").strip("\"'")
+    if flag and value == "False" and not flag.startswith("--no-"):
+        return f"--no-{flag[2:]}" if flag in ("--mmproj", "--mmap") else f"{flag} off"
+    return f"{flag} {value}" if flag and value not in ("", "True", "False") else flag

@@ -12,6 +12,7 @@ from typing import Any
 import llamapy
 
 from . import commands, inputs
+from .settings import ModelSettings
 from .tables import mib, table
 
 Facts = dict[str, Any]
@@ -48,7 +49,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def info(arguments: argparse.Namespace) -> None:
     facts: Facts = {"llamapy": llamapy.__version__, "engine": asdict(llamapy.engine())}
     if arguments.model is None and arguments.json:
-        inputs.connect(arguments)
+        inputs.connect(arguments.rpc)
         names = ("name", "kind", "description", "memory_free", "memory_total")
         facts["devices"] = [{name: getattr(device, name) for name in names} for device in llamapy.devices()]
     elif arguments.model is not None:
@@ -77,7 +78,7 @@ def _facts_of(arguments: argparse.Namespace) -> Facts:
         return {"file": source, "kind": "PEFT adapter", "adapter": adapter, "metadata": config}
     if source.is_file() and (file := llamapy.inspect(source)).kind != "model":
         return _of_file(file) | ({"adapter": _of_adapter(file)} if file.kind == "adapter" else {})
-    with inputs.open_model(arguments.model, arguments) as model:
+    with ModelSettings.from_flags(arguments).open_model() as model:
         facts = _of_file(llamapy.inspect(model.path)) | {name: getattr(model, name) for name in _OF_A_MODEL}
         facts |= {
             "tokenizer": model.vocab.type,

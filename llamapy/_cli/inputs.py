@@ -9,7 +9,6 @@ import re
 import stat
 import sys
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import llamapy
@@ -29,6 +28,24 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     flags.add(parser, llamapy.ModelOptions)
 
 
+def add_context(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chat-template-file", metavar="FILE", help="Jinja to use in place of the model's")
+    parser.add_argument(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="ADAPTER",
+        help="a LoRA adapter: GGUF, a PEFT folder or a hub name",
+    )
+    parser.add_argument(
+        "--lora-scaled", action="append", default=[], metavar="FILE:SCALE", help="an adapter with its scale"
+    )
+    parser.add_argument(
+        "-md", "--model-draft", metavar="MODEL", help="a smaller model that drafts for this one"
+    )
+    flags.add(parser, llamapy.ContextOptions)
+
+
 def add_choice(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-q", "--quant", help="which file of a repository, or what to convert to, such as q8_0"
@@ -40,33 +57,16 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rpc", metavar="HOST:PORT,...", help="workers to use, after this machine's GPUs")
 
 
-def workers(arguments: argparse.Namespace) -> list[str]:
-    return [address.strip() for address in arguments.rpc.split(",")] if arguments.rpc else []
+def workers(rpc: str | None) -> list[str]:
+    return [address.strip() for address in rpc.split(",")] if rpc else []
 
 
-def connect(arguments: argparse.Namespace) -> list[llamapy.Device]:
-    return [device for address in workers(arguments) for device in llamapy.connect(address)]
-
-
-def pull(source: str, arguments: argparse.Namespace, mmproj: bool) -> Path:
-    return llamapy.pull(source, arguments.quant, revision=arguments.revision, mmproj=mmproj)
-
-
-def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Connects to any workers."""
-    options = flags.given(arguments, llamapy.ModelOptions)
-    if connect(arguments):
-        options.setdefault("devices", [device for device in llamapy.devices() if device.kind == "gpu"])
-    return options
-
-
-def open_model(source: str, arguments: argparse.Namespace, **extra: Any) -> llamapy.Model:
-    options = model_options(arguments) | extra
-    return llamapy.Model.from_pretrained(source, arguments.quant, revision=arguments.revision, **options)
+def connect(rpc: str | None) -> list[llamapy.Device]:
+    return [device for address in workers(rpc) for device in llamapy.connect(address)]
 
 
 def lines(name: str) -> Generator[str, None, None]:
-    """Of a UTF-8 file, or of stdin for "-". Any line ending is read as a newline."""
+    """Yield the lines of a UTF-8 file, or of stdin for "-". Any line ending is read as a newline."""
     refusal = f"{'the input' if name == '-' else name} is not UTF-8 text"
     with open(0 if name == "-" else name, encoding="utf-8", closefd=name != "-") as file:
         try:
@@ -79,18 +79,18 @@ def lines(name: str) -> Generator[str, None, None]:
 
 
 def read_text(name: str) -> str:
-    """Without the blank lines that editors leave at either end."""
+    """Read a file, without the blank lines that editors leave at either end."""
     return re.sub(r"\A\s*\n", "", "".join(lines(name)).rstrip())
 
 
 def read_piped() -> str:
-    """What a pipe or a file brings to stdin. A terminal or a socket is not waited for."""
+    """Read what a pipe or a file brings to stdin. A terminal or a socket is not waited for."""
     mode = os.fstat(0).st_mode if sys.stdin else 0
     return read_text("-") if stat.S_ISFIFO(mode) or stat.S_ISREG(mode) else ""
 
 
 def read_json(value: str) -> Any:
-    """JSON given in place, or in a file."""
+    """Read JSON that is given in place, or in a file."""
     inline = value.lstrip().startswith("{")
     try:
         return json.loads(value if inline else read_text(value))

@@ -32,7 +32,7 @@ class Printer:
     shows_speed: bool
 
     def reply(self, prompt: Any, interruptible: bool = False) -> llamapy.Completion:
-        """If `interruptible`, Ctrl-C only ends the reply."""
+        """Print a reply as it comes. If `interruptible`, Ctrl-C only ends the reply."""
         is_thinking = False
         with self.context.stream(prompt, **self.options) as stream:
             try:

@@ -10,9 +10,10 @@ from typing import Any
 
 import llamapy
 
-from . import contexts, flags, inputs
+from . import flags, inputs
 from .chat import ChatSession, Part, medium, user_turn
 from .replies import Printer
+from .settings import ModelSettings
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--schema", dest="schema_source", metavar="FILE|JSON", help="a JSON Schema for the reply"
     )
     parser.add_argument("--grammar-file", metavar="FILE", help="a GBNF grammar for the reply")
-    contexts.declare(parser)
+    inputs.add_context(parser)
     flags.add(parser, llamapy.GenerateOptions)
 
 
@@ -48,17 +49,18 @@ def _file_of(kind: str, name: str) -> tuple[str, Path]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options, prompt = _options(arguments), _prompt(arguments)
+    settings = ModelSettings.from_flags(arguments)
+    options, prompt = _options(settings, arguments), _prompt(arguments)
     media: list[Part] = [medium(kind, path) for kind, path in arguments.media]
     needs_template = bool(arguments.system or media or arguments.no_think)
     if arguments.raw and (prompt is None or needs_template):
         raise ValueError("--raw needs a prompt, and takes no --system, --image, --audio or --no-think")
-    contexts.settle(arguments)
     if prompt is None:
-        contexts.expect_long_conversations(arguments)
+        settings = settings.for_long_conversations()
 
-    model, context_options = contexts.open_model(arguments.model, arguments)
-    with model, model.context(**context_options) as context:
+    draft = settings.open_draft()  # first, so that the model is fitted to the memory that this leaves
+    model = settings.open_model(fit_ctx=settings.planned_context(draft))
+    with model, settings.open_context(model, draft) as context:
         printer = Printer(context, options, arguments.speed)
         if prompt is None:
             ChatSession(printer, arguments.system, media).run(at_terminal=sys.stdin.isatty())
@@ -81,9 +83,8 @@ def _prompt(arguments: argparse.Namespace) -> str | None:
     return "\n\n".join(filter(None, [piped, prompt]))
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    flags.check(arguments, llamapy.GenerateOptions)
-    options = flags.given(arguments, llamapy.GenerateOptions)
+def _options(settings: ModelSettings, arguments: argparse.Namespace) -> dict[str, Any]:
+    options = settings.options_of(llamapy.GenerateOptions)
     if arguments.schema_source:
         options["schema"] = inputs.read_json(arguments.schema_source)
     if arguments.grammar_file:

@@ -9,12 +9,10 @@ from pathlib import Path
 
 import llamapy
 
-from . import contexts, flags, inputs, server_config
+from . import flags, inputs, server_config
+from .settings import ModelSettings
 
 _KEY_VARIABLE = "LLAMAPY_API_KEY"
-# A model's settings that are always there, with their values when nothing sets them.
-_UNSET: server_config.Settings = dict.fromkeys(("quant", "revision", "rpc", "model_draft", "pooling"))
-_UNSET |= {"scales": {}, "truncate": False}
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +24,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--pooling", choices=["mean", "cls", "last", "rank"], help="by default the model's")
     add("--truncate", action="store_true", help="cut a text that is too long to embed or rerank")
     inputs.add_loading(parser)
-    contexts.declare(parser)
+    inputs.add_context(parser)
     flags.add(parser, llamapy.GenerateOptions)
 
 
 def _declare_own(parser: argparse.ArgumentParser) -> None:
-    """The flags that are about the server, and no model."""
+    """Add the flags that are about the server, and no model."""
     add = parser.add_argument_group("server").add_argument
     add("--config", metavar="FILE", help="TOML, with settings for each model")
     add("-H", "--host", default="127.0.0.1", help="(default: 127.0.0.1)")
@@ -49,7 +47,7 @@ def _declare_own(parser: argparse.ArgumentParser) -> None:
 
 
 def _named(word: str) -> tuple[str, str]:
-    """What clients call a model, and where it comes from."""
+    """Return what clients call a model, and where it comes from."""
     path = Path(word)
     if path.exists():
         return re.sub(r"(?i)(-\d+-of-\d+)?\.gguf$", "", Path(os.path.abspath(word)).name), word  # noqa: PTH100
@@ -58,7 +56,10 @@ def _named(word: str) -> tuple[str, str]:
 
 
 def _refuse_flags_between(models: list[str], words: list[str]) -> None:
-    """Such a flag looks as if it were for one model, and would be for all."""
+    """Refuse a model's flag between two models.
+
+    Such a flag looks as if it were for one model, and would be for all.
+    """
     if len(models) < 2:
         return
     end = len(words) - 1 - words[::-1].index(models[-1])
@@ -68,37 +69,24 @@ def _refuse_flags_between(models: list[str], words: list[str]) -> None:
     _declare_own(parser)
     for word in parser.parse_known_args(words[start:end])[1]:
         if word.startswith("-") and words.count(models[-1]) == 1:
-            raise flags.Verbatim(
+            raise ValueError(
                 f"{word.partition('=')[0]} stands between two models, but a flag is for all of them. "
                 "Put it after the last, or give each model its own settings with --config."
             )
 
 
-def _from_flags(arguments: argparse.Namespace) -> server_config.Settings:
-    contexts.settle(arguments)
-    flags.check(arguments, llamapy.GenerateOptions)
-    kinds = (llamapy.ModelOptions, llamapy.ContextOptions, llamapy.GenerateOptions)
-    given = {name: value for kind in kinds for name, value in flags.given(arguments, kind).items()}
-    return given | {name: value for name in _UNSET if (value := getattr(arguments, name))}
-
-
-def _settings_by_name(arguments: argparse.Namespace) -> dict[str, argparse.Namespace]:
+def _settings_by_name(arguments: argparse.Namespace) -> dict[str, ModelSettings]:
+    """Lay each model's own table over the flags, and those over the file's defaults."""
     _refuse_flags_between(arguments.models, arguments.words)
-    config = server_config.read(arguments.config) if arguments.config else server_config.Config({}, {})
-    tables, from_flags = dict(config.models), _from_flags(arguments)
+    config = server_config.read(arguments.config) if arguments.config else server_config.Config()
+    tables, common = dict(config.models), ModelSettings.from_flags(arguments).over(config.defaults)
     for name, source in map(_named, arguments.models):
         if name in tables:
             raise ValueError(f"two models are called {name}; give one as NAME=MODEL")
-        tables[name] = {"model": source}
+        tables[name] = ModelSettings(source)
     if not tables:
         raise ValueError("give a MODEL, or --config with a [models.NAME] table")
-    by_name = {}
-    for name, table in tables.items():
-        by_name[name] = argparse.Namespace(
-            **_UNSET | server_config.merged(config.defaults, from_flags, table)
-        )
-        contexts.expect_long_conversations(by_name[name])
-    return by_name
+    return {name: table.over(common).for_long_conversations() for name, table in tables.items()}
 
 
 def serve(arguments: argparse.Namespace) -> None:

@@ -6,33 +6,27 @@ import difflib
 import math
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import llamapy
 from llamapy._util.options import Option, declared
 
-from . import flags, inputs
+from . import inputs
+from .settings import OPTION_SETS, ModelSettings
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-Settings = dict[str, Any]  # under the names of the command's parsed flags
-
 NAME = r"[\w.:/-]+"
 _NOT_SETTABLE = {"hooks", "vocab_only", "logits_processor", "logprobs", "tools", "tool_choice", "prefill"}
-_OPTION_SETS = (
-    llamapy.EmbedderOptions,
-    llamapy.ModelOptions,
-    llamapy.ContextOptions,
-    llamapy.GenerateOptions,
-)
 _OPTIONS: dict[str, Option] = {
     name: option
-    for each in _OPTION_SETS
+    for each in OPTION_SETS
     for name, option in declared(each).items()
     if name not in _NOT_SETTABLE
 }
@@ -42,12 +36,12 @@ _LIMITED = {"n", *(name for name, option in declared(llamapy.GenerateOptions).it
 
 @dataclass(frozen=True)
 class Config:
-    defaults: Settings
-    models: dict[str, Settings]
+    defaults: ModelSettings = field(default_factory=ModelSettings)
+    models: Mapping[str, ModelSettings] = field(default_factory=dict)
 
 
 def read(file: str) -> Config:
-    """Raises `OSError`, and `ValueError` with the key that is wrong."""
+    """Read and check the file. Raises `OSError`, and `ValueError` with the key that is wrong."""
     try:
         tables = tomllib.loads("".join(inputs.lines(file)))
     except tomllib.TOMLDecodeError as error:
@@ -61,19 +55,9 @@ def read(file: str) -> Config:
         if not re.fullmatch(NAME, name):
             raise reader.mistake(f"models.{name}", "a name has only letters, digits and . : / _ -")
         models[name] = reader.settings(f"models.{name}", table)
-        if "model" not in defaults | models[name]:
+        if not (defaults.model or models[name].model):
             raise reader.mistake(f"models.{name}.model", "it is missing")
     return Config(defaults, models)
-
-
-def merged(*layers: Settings) -> Settings:
-    """Later layers win. A draft of one kind replaces one of the other."""
-    settings: Settings = {"limits": {}}
-    for layer in layers:
-        if layer.keys() & {"draft", "model_draft"}:
-            settings = {key: value for key, value in settings.items() if key not in ("draft", "model_draft")}
-        settings |= layer | {"limits": settings["limits"] | layer.get("limits", {})}
-    return settings
 
 
 class _Reader:
@@ -81,59 +65,63 @@ class _Reader:
         self._file, self._folder = file, Path(file).absolute().parent
 
     def mistake(self, key: str, problem: object) -> ValueError:
-        return flags.Verbatim(f"{self._file}: {key}: {problem}")
+        return ValueError(f"{self._file}: {key}: {problem}")
 
-    def table(self, key: str, value: Any) -> Settings:
+    def table(self, key: str, value: Any) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise self.mistake(key, "it must be a table")
         return value
 
-    def settings(self, title: str, table: Any) -> Settings:
-        found: Settings = {}
+    def settings(self, title: str, table: Any) -> ModelSettings:
+        found = ModelSettings()
         for key, value in self.table(title, table).items():
             try:
-                found |= self._setting(key, value)
+                found = self._setting(key, value).over(found)
             except (ValueError, TypeError, llamapy.Error) as error:
                 raise self.mistake(f"{title}.{key}", error) from None
             except OSError as error:
                 raise self.mistake(f"{title}.{key}", f"{error.strerror}: {error.filename}") from None
         return found
 
-    def _setting(self, key: str, value: Any) -> Settings:
+    def _setting(self, key: str, value: Any) -> ModelSettings:
         if key not in _OPTIONS and key not in _OWN_KEYS:
             raise ValueError(_unknown(key, value))
         match key, value:
             case "model", str():
-                return {key: self._source(value)}
+                return ModelSettings(model=self._source(value))
             case "quant" | "revision" | "rpc", str():
-                return {key: value}
+                return ModelSettings(**{key: cast("Any", value)})
             case "rpc", list():
-                return {key: ",".join(value)}
+                return ModelSettings(rpc=",".join(value))
             case "limits", dict():
-                return {key: {name: _limit(name, each) for name, each in value.items()}}
+                return ModelSettings(limits={name: _limit(name, each) for name, each in value.items()})
             case "adapters", _:
-                return {"scales": self._adapters(value)}
-            case "draft", False:
-                return {key: None}
+                return ModelSettings(adapters=self._adapters(value))
             case "draft", str() if value not in _OPTIONS[key].choices:
-                return {"model_draft": self._source(value)}
-            case "chat_template", str() if "{{" not in value and "{%" not in value:
-                return {key: inputs.read_text(str(self._path(value)))}
-            case "mmproj", str():
-                return {key: llamapy.inspect(self._path(value)).path}
-            case "cache_dir", str():
-                return {key: self._path(value)}
-            case "logit_bias", dict():
-                value = {int(token): bias for token, bias in value.items()}
+                return ModelSettings(draft_model=self._source(value))
             case _ if key in _OWN_KEYS:
                 raise TypeError(f"it must be a {'table' if key == 'limits' else 'string'}")
-        return {key: _OPTIONS[key].check(key, value)}
+        return ModelSettings(options={key: self._option(key, value)})
+
+    def _option(self, key: str, value: Any) -> Any:
+        match key, value:
+            case "draft", False:
+                return None
+            case "chat_template", str() if "{{" not in value and "{%" not in value:
+                return inputs.read_text(str(self._path(value)))
+            case "mmproj", str():
+                return llamapy.inspect(self._path(value)).path
+            case "cache_dir", str():
+                return self._path(value)
+            case "logit_bias", dict():
+                value = {int(token): bias for token, bias in value.items()}
+        return _OPTIONS[key].check(key, value)
 
     def _path(self, value: str) -> Path:
         return self._folder / Path(value).expanduser()
 
     def _source(self, value: str) -> str:
-        """A path, unless there is none such and it can be a name on the hub."""
+        """Resolve a model's source: a path, unless there is none such and it can be a name on the hub."""
         path = self._path(value)
         if path.exists():
             return str(path)
@@ -165,9 +153,10 @@ def _is_number(value: Any) -> bool:
 def _limit(name: str, value: Any) -> tuple[float, float]:
     if name not in _LIMITED:
         raise ValueError(f"{name} is not a request's numeric option")
+    is_whole = name == "n" or float not in declared(llamapy.GenerateOptions)[name].kinds
     match value:
         case [low, high] if _is_number(low) and _is_number(high) and low <= high:
-            return low, high
+            return (math.ceil(low), math.floor(high)) if is_whole else (low, high)
         case _ if _is_number(value) and value >= 0:
-            return -math.inf, value
+            return -math.inf, math.floor(value) if is_whole else value
     raise ValueError(f"the limit of {name} must be the most, or [least, most]")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ import llamapy
 
 from .._wire.jobs import About, ServedModel
 from .._wire.policy import Policy
-from . import contexts, flags, inputs
+from . import inputs
+from .settings import ModelSettings
 
 _GROWING = 4096  # tokens that the fit allows for each of several names whose contexts grow
 _LONGEST_EMBEDDED = 2048  # the default of an embedder
@@ -23,65 +24,60 @@ _OF_A_NAME = ("chat_template", "fit_growth")
 
 @dataclass(frozen=True)
 class SharedFile:
-    """Each name's settings are as the command's parsed flags. It is sent to the process, and used there."""
+    """One file, and the names that share its weights. It is sent to their process, and used there."""
 
     path: Path
-    names: dict[str, argparse.Namespace]
+    names: dict[str, ModelSettings]
     abouts: dict[str, About]
 
     @property
-    def _shared(self) -> argparse.Namespace:
+    def _shared(self) -> ModelSettings:
         return next(iter(self.names.values()))
 
     @property
     def workers(self) -> list[str]:
-        return inputs.workers(self._shared)
+        return inputs.workers(self._shared.rpc)
 
     @property
     def keeps_conversations(self) -> bool:
-        return any("cache_dir" in settings for settings in self.names.values())
+        return any("cache_dir" in settings.options for settings in self.names.values())
 
     def check_workers(self) -> None:
-        inputs.connect(self._shared)
+        inputs.connect(self._shared.rpc)
 
-    def _planned_context(self) -> dict[str, Any]:
-        """The options of one context that takes as much memory as all the names' together."""
-        options = flags.given(self._shared, llamapy.ContextOptions)
-        if len(self.names) > 1:
-            options["n_ctx"] = sum(vars(each).get("n_ctx") or _GROWING for each in self.names.values())
-        return options | ({"n_ctx": self._shared.fit_ctx} if "fit_ctx" in self._shared else {})
+    def _planned_context(self, draft: llamapy.Model | None = None) -> dict[str, Any]:
+        """Return the options of one context that takes as much memory as all the names' together."""
+        options = self._shared.planned_context(draft)
+        if len(self.names) > 1 and "fit_ctx" not in self._shared.options:
+            options["n_ctx"] = sum(each.options.get("n_ctx") or _GROWING for each in self.names.values())
+        return options
 
     def open(self) -> dict[str, ServedModel]:
         # The drafts come first, so that the model is fitted to the memory that they leave.
-        drafts = {source: contexts.open_draft(source) for source in self._drafts()}
-        planned = self._planned_context() | (
-            {"draft": drafts[self._shared.model_draft]} if self._shared.model_draft else {}
-        )
-        weights = inputs.open_model(self._shared.model, self._shared, fit_ctx=planned)
+        by_draft = {settings.draft_model: settings for settings in self.names.values()}
+        drafts = {source: settings.open_draft() for source, settings in by_draft.items()}
+        weights = self._shared.open_model(fit_ctx=self._planned_context(drafts[self._shared.draft_model]))
         served = {}
         for name, settings in self.names.items():
-            model = weights.with_chat_template(vars(settings).get("chat_template"))
+            model = weights.with_chat_template(settings.options.get("chat_template"))
             served[name] = ServedModel(
                 model,
-                partial(_open_context, model, settings, drafts.get(settings.model_draft)),
+                partial(_open_context, model, settings, drafts[settings.draft_model]),
                 partial(_open_embedder, model, settings),
-                Policy(flags.given(settings, llamapy.GenerateOptions), settings.limits),
+                Policy(settings.options_of(llamapy.GenerateOptions), settings.limits),
             )
         return served
 
-    def _drafts(self) -> set[str]:
-        return {settings.model_draft for settings in self.names.values() if settings.model_draft}
-
     def has_room(self) -> bool:
-        """Whether it fits in the memory that is free, with as many layers on GPUs as it would have alone."""
-        options = inputs.model_options(self._shared) | self._planned_context()
+        """Tell whether it fits in the free memory, with as many layers on GPUs as it would have alone."""
+        options = self._shared.model_options() | self._planned_context()
         devices = llamapy.devices()
         uses_gpus = options.get("devices", any(device.kind in ("gpu", "igpu") for device in devices))
         if uses_gpus and options.get("n_gpu_layers", "auto") == "auto":
             options["n_gpu_layers"] = "all"
         try:
             needed = [llamapy.estimate(self.path, **options)]
-            for source in self._drafts():
+            for source in filter(None, {settings.draft_model for settings in self.names.values()}):
                 path = llamapy.pull(source, mmproj=False, progress=False)
                 needed.append(llamapy.estimate(path, n_ctx=options.get("n_ctx")))
         except ValueError:  # loading it will tell, if this is more than an option that is not for it
@@ -98,25 +94,31 @@ class SharedFile:
         )
 
 
-def _open_context(
-    model: llamapy.Model, settings: argparse.Namespace, draft: llamapy.Model | None
-) -> llamapy.Context:
+@contextmanager
+def _as_the_operators_mistake() -> Iterator[None]:
     try:
-        return model.context(**contexts.context_options(model, settings, draft))
-    except (OSError, ValueError, TypeError) as error:  # the operator's mistake, and not the client's
+        yield
+    except (OSError, ValueError, TypeError) as error:  # or the client would be blamed
         raise llamapy.LoadError(str(error)) from None
 
 
-def _open_embedder(model: llamapy.Model, settings: argparse.Namespace) -> llamapy.Embedder:
-    options = flags.given(settings, llamapy.EmbedderOptions)
+def _open_context(
+    model: llamapy.Model, settings: ModelSettings, draft: llamapy.Model | None
+) -> llamapy.Context:
+    with _as_the_operators_mistake():
+        return settings.open_context(model, draft)
+
+
+def _open_embedder(model: llamapy.Model, settings: ModelSettings) -> llamapy.Embedder:
+    options = settings.options_of(llamapy.EmbedderOptions)
     if options.get("n_ctx"):  # it may be meant for all the models
         options["n_ctx"] = min(options["n_ctx"], model.n_ctx_train or options["n_ctx"])
-    return model.embedder(**options)
+    with _as_the_operators_mistake():
+        return model.embedder(**options, adapters=settings.open_adapters(model))
 
 
-def _about(path: Path, settings: argparse.Namespace) -> About:
-    """A file that cannot be read is reported when it is loaded, and may have been mended by then."""
-    given = vars(settings)
+def _about(path: Path, given: Mapping[str, Any]) -> About:
+    """Describe a model from its file. One that cannot be read is reported later, when it is loaded."""
     try:
         file = llamapy.inspect(path)
     except (llamapy.LoadError, OSError):
@@ -132,24 +134,31 @@ def _about(path: Path, settings: argparse.Namespace) -> About:
     return About(longest, generates, bool(given.get("mmproj")))
 
 
-def recipes_for(names: Mapping[str, argparse.Namespace]) -> list[SharedFile]:
+def _downloaded(name: str, settings: ModelSettings, path: Path) -> ModelSettings:
+    """Fetch a name's draft and adapters, and return its settings with the files and folder to use."""
+    if settings.draft_model:
+        llamapy.pull(settings.draft_model, mmproj=False, progress=False)
+    scales = settings.adapters or {}
+    adapters = {str(llamapy.pull_adapter(source, path)): scale for source, scale in scales.items()}
+    options = dict(settings.options)
+    if options.get("cache_dir"):  # one name must not find another's conversations
+        options["cache_dir"] = Path(options["cache_dir"], quote(name, safe="").replace(".", "%2E"))
+    return replace(settings, adapters=adapters, options=options)
+
+
+def recipes_for(names: Mapping[str, ModelSettings]) -> list[SharedFile]:
     """Download what is needed, and group the names that can share their weights."""
     groups: dict[object, SharedFile] = {}
     for name, settings in names.items():
-        path = inputs.pull(settings.model, settings, mmproj="mmproj" not in settings)
-        if settings.model_draft:
-            llamapy.pull(settings.model_draft, mmproj=False, progress=False)
-        settings.scales = {
-            str(llamapy.pull_adapter(source, path)): scale for source, scale in settings.scales.items()
-        }
-        if vars(settings).get("cache_dir"):  # one name must not find another's conversations
-            settings.cache_dir = Path(settings.cache_dir, quote(name, safe="").replace(".", "%2E"))
-        loading = {
-            key: value
-            for key, value in flags.given(settings, llamapy.ModelOptions).items()
-            if key not in _OF_A_NAME
-        }
-        key = path.resolve(), settings.rpc, repr(sorted(loading.items()))
-        recipe = groups.setdefault(key, SharedFile(path, {}, {}))
-        recipe.names[name], recipe.abouts[name] = settings, _about(path, settings)
+        path = settings.pull()
+        loading = [
+            item for item in settings.options_of(llamapy.ModelOptions).items() if item[0] not in _OF_A_NAME
+        ]
+        recipe = groups.setdefault(
+            (path.resolve(), settings.rpc, repr(sorted(loading))), SharedFile(path, {}, {})
+        )
+        recipe.names[name], recipe.abouts[name] = (
+            _downloaded(name, settings, path),
+            _about(path, settings.options),
+        )
     return list(groups.values())

@@ -19,7 +19,9 @@ def declare_pull(parser: argparse.ArgumentParser) -> None:
 
 def pull(arguments: argparse.Namespace) -> None:
     for name in arguments.models:
-        print(inputs.pull(name, arguments, mmproj=not arguments.no_mmproj))
+        print(
+            llamapy.pull(name, arguments.quant, revision=arguments.revision, mmproj=not arguments.no_mmproj)
+        )
 
 
 def declare_list(parser: argparse.ArgumentParser) -> None:

@@ -56,11 +56,11 @@ class Lexicon:
         self.pieces, self._tokenize = pieces, tokenize
 
     def tokenize(self, data: bytes) -> list[int]:
-        """Plain tokens for these bytes, in the middle of a text."""
+        """Return plain tokens for these bytes, in the middle of a text."""
         return self._tokenize(data) if data else []
 
     def only(self, token: int) -> bytes:
-        """A mask that allows one token."""
+        """Return a mask that allows one token."""
         return (1 << token).to_bytes((len(self.pieces) + 31) // 32 * 4, "little")
 
 
@@ -94,7 +94,7 @@ class Grammar:
                 raise GrammarError(f"the constraint cannot be enforced: {'; '.join(warnings)}")
 
     def start(self, tokens: Sequence[int] = ()) -> Constraint | None:
-        """A reply's place after these tokens, or None if it cannot begin with them."""
+        """Return a reply's place after these tokens, or None if it cannot begin with them."""
         matchers = [matcher.deep_copy() for matcher in self._matchers]
         alive = [matcher for matcher in matchers if not tokens or matcher.consume_tokens(list(tokens))]
         return Constraint(alive, self._ends_early, self._n_vocab) if alive else None
@@ -109,7 +109,7 @@ class Constraint:
         self._prepared: bytes | None = None
 
     def mask(self) -> bytes:
-        """One bit for each token that may come next."""
+        """Return one bit for each token that may come next."""
         mask = self._prepared or self._matcher.compute_bitmask()
         _check(self._matcher)
         for other in self._others:
@@ -119,7 +119,7 @@ class Constraint:
         return mask
 
     def consume(self, tokens: list[int]) -> bool:
-        """Returns whether the text is then complete."""
+        """Move on past these tokens, and return whether the text is then complete."""
         self._prepared = None
         if self._others:
             self._others = [other for other in self._others if other.consume_tokens(tokens)]
@@ -129,7 +129,7 @@ class Constraint:
         return self.complete
 
     def forced(self) -> list[int]:
-        """The tokens that must come next."""
+        """Return the tokens that must come next."""
         return [] if self._others else self._matcher.compute_ff_tokens()  # `mask` reports any failure
 
     @property
@@ -164,7 +164,7 @@ def _executor() -> LLExecutor:
 
 
 def compile_error(lark: str) -> str | None:
-    """Why a grammar is refused under any vocabulary, if it is."""
+    """Say why a grammar is refused under any vocabulary, if it is."""
     refused, messages = _llguidance().LLMatcher.validate_grammar_with_warnings(lark, limits=_limits())
     return _reason(messages[0]) if refused or messages else None
 

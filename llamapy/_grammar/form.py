@@ -89,7 +89,10 @@ class Pairs:
 
 
 def string_end(after: str) -> str:
-    """What ends a raw string. Models leave out the line break before a closing tag after an empty one."""
+    """Return what ends a raw string.
+
+    Models leave out the line break before a closing tag after an empty one.
+    """
     return after.lstrip() or after
 
 
@@ -137,7 +140,9 @@ class Thought:
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """With a `separator`, a reply is a row of messages, and each starts with a header that says what it is.
+    """Describes how a model writes a reply.
+
+    With a `separator`, a reply is a row of messages, and each starts with a header that says what it is.
 
     `ends` may follow the text or the calls, before the token that ends the reply. The first of `calls` is
     the template's own, and the others are those that its models are known to write too. There are none if the
@@ -154,7 +159,7 @@ class Format:
 
 
 def write_calls(form: CallForm, calls: list[tuple[str, Mapping[str, Any]]]) -> str:
-    """A section with these names and arguments.
+    """Write a section with these names and arguments.
 
     Nested values are written as JSON, which every reader takes.
     """

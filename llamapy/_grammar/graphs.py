@@ -13,7 +13,7 @@ MAX_CHAIN = 2000  # levels. llguidance compiles by recursion, and overflows its 
 
 
 def components(edges: Mapping[_K, Collection[_K]]) -> list[list[_K]]:
-    """The strongly connected components, each after all those that it refers to."""
+    """Return the strongly connected components, each after all those that it refers to."""
     backwards: dict[_K, list[_K]] = {key: [] for key in edges}
     for key, targets in edges.items():
         for target in targets:
@@ -29,7 +29,7 @@ def reachable(start: _K, edges: Mapping[_K, Collection[_K]]) -> list[_K]:
 
 
 def _finished_from(start: _K, edges: Mapping[_K, Iterable[_K]], seen: set[_K]) -> Iterator[_K]:
-    """A depth-first search, which yields each new key once it has been to all of that key's targets."""
+    """Search depth first, and yield each new key once all of its targets have been visited."""
     if start in seen:
         return
     seen.add(start)

@@ -24,7 +24,7 @@ class Rules:
         self._count = 0
 
     def name(self) -> str:
-        """A new name, to `define` later."""
+        """Return a new name, to `define` later."""
         self._count += 1
         return f"r{self._count}"
 
@@ -32,11 +32,14 @@ class Rules:
         self._lines.append(f"{head}: {body}\n")
 
     def add(self, body: str) -> str:
-        """The name of a rule with this body."""
+        """Add a rule with this body, and return its name."""
         return self._add(body, "r", "")
 
     def terminal(self, body: str) -> str:
-        """The name of a lexeme, in which regular expressions may be joined by & and negated by ~."""
+        """Add a lexeme, and return its name.
+
+        Regular expressions in it may be joined by & and negated by ~.
+        """
         return self._add(body, "T", "")
 
     def _add(self, body: str, prefix: str, attributes: str) -> str:
@@ -47,21 +50,21 @@ class Rules:
         return self._names[key]
 
     def literal(self, text: str) -> str:
-        """Exactly this text, in which symbols are their tokens."""
+        """Match exactly this text, in which symbols are their tokens."""
         if ANY_WORD in text:
             return r" /\w{1,16}/ ".join(map(self.literal, text.split(ANY_WORD)))
         parts = self.symbols.split(text)
         return " ".join(quoted(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
 
     def up_to(self, end: str) -> str:
-        """Any text, through the first `end`."""
+        """Match any text, through the first `end`."""
         first = self.symbols.split(end)[0]
         if isinstance(first, int):
             return f"{ANY_TEXT} {self.literal(end)}"
         return f"{self.shortest(f'{ANY_TEXT} {quoted(first)}')} {self.literal(end[len(first) :])}"
 
     def shortest(self, body: str) -> str:
-        """The name of a lexeme that ends as soon as it matches."""
+        """Add a lexeme that ends as soon as it matches, and return its name."""
         return self._add(body, "r", "[lazy]")
 
     def include(self, definitions: str) -> None:
@@ -72,12 +75,12 @@ class Rules:
 
 
 def quoted(text: str) -> str:
-    """Exactly this text. Lark does not read surrogate pairs, or a raw DEL."""
+    """Quote exactly this text. Lark does not read surrogate pairs, or a raw DEL."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def regex(pattern: str) -> str:
-    """Raises `GrammarError`."""
+    """Write a regular expression as Lark. Raises `GrammarError`."""
 
     def escape(match: re.Match[str]) -> str:
         return {"/": r"\/", "\n": r"\n", "\\\n": r"\n", "\r": r"\r"}.get(match[0], match[0])

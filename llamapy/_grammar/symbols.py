@@ -27,7 +27,7 @@ class Symbols:
         self.spellings: dict[int, str] = {}  # a table for `str.translate`
 
     def of(self, marker: str) -> str:
-        """The marker's symbol, or the marker itself if it is not a token."""
+        """Return the marker's symbol, or the marker itself if it is not a token."""
         token, code = self._markers.get(marker), _FIRST + len(self.tokens)
         if token is not None and token not in self.by_token and code <= _LAST:
             self.by_token[token] = chr(code)
@@ -42,6 +42,6 @@ class Symbols:
         return text.translate(self.spellings)
 
     def split(self, text: str) -> list[str | int]:
-        """The stretches of plain text, and the tokens between them."""
+        """Return the stretches of plain text, and the tokens between them."""
         parts = re.split(f"({SYMBOL.pattern})", text)
         return [self.tokens.get(part, part) for part in parts if part]

@@ -26,7 +26,7 @@ def peft_folder(found: hub.Repository) -> Path | None:
 
 
 def locate(source: StrPath, base: GgufFile, revision: str | None, progress: ProgressOption) -> Path:
-    """Raises `FileNotFoundError` and `LoadError`."""
+    """Find, download or convert an adapter for this base. Raises `FileNotFoundError` and `LoadError`."""
     if isinstance(source, str) and "/" not in source and not user_path(source).exists():
         raise missing(user_path(source), "file or folder")
 
@@ -41,14 +41,17 @@ def locate(source: StrPath, base: GgufFile, revision: str | None, progress: Prog
 
 
 def _converted(folder: Path, base: GgufFile, name: str) -> Path:
-    """All quantizations of a base share one conversion. It is in float32, as PEFT trains."""
-    stamps = lora.PeftFolder(folder).stamps()
+    """Convert an adapter once, to float32, as PEFT trains.
+
+    All quantizations of a base share the result, unless it had to be checked against that base's weights.
+    """
+    adapter = lora.PeftFolder(folder)
+    stamps = [*adapter.stamps(), *([base.digest] if adapter.base_layers() else [])]
     architecture = str(base.metadata.get("general.architecture"))
     layout = sorted((key, tensor.shape) for key, tensor in base.tensors.items())
     settings = sorted(item for item in base.metadata.items() if item[0].startswith(f"{architecture}."))
-    key = hashlib.sha256(repr([lora.VERSION, stamps, architecture, settings, layout]).encode()).hexdigest()[
-        :16
-    ]
+    described = repr([lora.VERSION, stamps, architecture, settings, layout])
+    key = hashlib.sha256(described.encode()).hexdigest()[:16]
     target = cache_folder() / "adapters" / f"{name}-{key}.gguf"
     try:
         GgufFile(target)

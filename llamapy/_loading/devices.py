@@ -15,13 +15,13 @@ _GIB = 2**30
 
 
 def backends() -> list[DeviceHandle]:
-    """In the order of `devices()`."""
+    """List the engine's devices, in the order of `devices()`."""
     found = local()
     return [*(b for b in found if b.is_gpu), *workers.connected(), *(b for b in found if not b.is_gpu)]
 
 
 def describe(backend: DeviceHandle) -> Device:
-    """Raises `DeviceError` for a worker that does not answer."""
+    """Ask a device for its figures. Raises `DeviceError` for a worker that does not answer."""
     if not backend.endpoint:
         return backend.describe()
     with backend.turn:
@@ -30,7 +30,7 @@ def describe(backend: DeviceHandle) -> Device:
 
 
 def devices() -> list[Device]:
-    """This machine's GPUs, then connected workers' devices, then the CPU.
+    """List this machine's GPUs, then connected workers' devices, then the CPU.
 
     A worker that no longer answers keeps its place, and has no memory.
     """
@@ -44,7 +44,7 @@ def devices() -> list[Device]:
 
 
 def refusal(reason: str) -> DeviceError:
-    """An error that lists the devices."""
+    """Make an error that lists the devices."""
     found = devices()
     listed = ", ".join(f"{i}: {d.name} ({d.memory_free / _GIB:.1f} GiB free)" for i, d in enumerate(found))
     message = f"{reason}. The devices are {listed}."
@@ -57,7 +57,7 @@ def refusal(reason: str) -> DeviceError:
 
 
 def find(wanted: object) -> DeviceHandle:
-    """Raises `DeviceError` and `TypeError`."""
+    """Find a device by its name or index. Raises `DeviceError` and `TypeError`."""
     known = backends()
     if isinstance(wanted, Device | str):
         name = wanted.name if isinstance(wanted, Device) else wanted

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from .._safe.context_params import DraftRole
 from .._safe.model import ModelHandle
+from .._util.wording import worded
 
 MAX_DRAFT = 31
 MAX_MTP_DRAFT = 3  # the layers are trained to look one token ahead, and each further one is less often right
@@ -15,7 +16,7 @@ AskedDraft = Literal["auto", "lookup", "mtp"] | ModelHandle | None
 
 
 class DraftPlan(NamedTuple):
-    """`weights` are a draft model's, or those that hold the MTP layers."""
+    """How a context will draft. `weights` are a draft model's, or those that hold the MTP layers."""
 
     method: Literal["lookup", "model", "mtp"] | None = None
     weights: ModelHandle | None = None
@@ -23,15 +24,18 @@ class DraftPlan(NamedTuple):
 
 
 def plan_draft(asked: AskedDraft, model: ModelHandle, may_use_mtp: bool = True) -> DraftPlan:
-    """Raises `ValueError` for MTP layers that are not there. Only a context shows if it can step back."""
+    """Choose how to draft.
+
+    Raises `ValueError` for MTP layers that are not there. Only a context shows if it can step back.
+    """
     is_recurrent = model.is_recurrent or model.is_hybrid
     if asked == "mtp" and not model.has_mtp:
-        raise ValueError(f'draft="mtp" cannot be honoured: {_why_no_mtp(model)}')
+        raise ValueError(worded('`draft="mtp"` cannot be honoured: {}', _why_no_mtp(model)))
     if isinstance(asked, ModelHandle) and asked.file.is_mtp_only and not asked.has_mtp:
-        raise ValueError(f"draft cannot be honoured: {_why_no_mtp(asked)}")
+        raise ValueError(worded("`draft` cannot be honoured: {}", _why_no_mtp(asked)))
     if isinstance(asked, ModelHandle) and asked.architecture.endswith("assistant"):
         raise ValueError(
-            f"draft cannot be honoured: a {asked.architecture} needs to share its target's cache"
+            worded("`draft` cannot be honoured: a {} needs to share its target's cache", asked.architecture)
         )
     weights = asked if isinstance(asked, ModelHandle) else model
     # On a CPU, checking a short draft costs more than it gains, and so would feeding those layers.

@@ -20,7 +20,9 @@ Spare = Callable[[Layout], Mapping[str, float]]  # the bytes that a layout leave
 
 
 class Fitter:
-    """`layout` has everything on the GPUs, and `n_layers` counts the output layer.
+    """Finds how much of a model the GPUs hold.
+
+    `layout` has everything on the GPUs, and `n_layers` counts the output layer.
 
     With `keeps_shares`, the GPUs' shares of the layers are the user's, or the split is not by layer.
     """
@@ -38,11 +40,11 @@ class Fitter:
         self._dense = replace(self._layout, overrides={**on_cpu, **layout.overrides})
 
     def fit(self) -> Layout:
-        """The best layout. It has no layer on a GPU if none fits."""
+        """Return the best layout. It has no layer on a GPU if none fits."""
         return self._add_experts(self._dense_layout())
 
     def _dense_layout(self) -> Layout:
-        """As many layers as fit on the GPUs, with all their experts on the CPU."""
+        """Put as many layers as fit on the GPUs, with all their experts on the CPU."""
         if self._experts and self._fits(
             self._dense
         ):  # which leaves each GPU room for its own layers' experts
@@ -66,7 +68,7 @@ class Fitter:
         return _most(self._n_layers - sum(counts), fits)
 
     def _drop_layer(self, counts: list[int], short: list[str]) -> None:
-        """A GPU's working buffers can grow when an earlier GPU gets its layers."""
+        """Take a layer off the GPUs. A GPU's working buffers can grow when an earlier GPU gets its layers."""
         with_layers = [index for index, count in enumerate(counts) if count]
         counts[next((n for n in with_layers if self._dense.gpus[n].name in short), with_layers[0])] -= 1
 
@@ -121,12 +123,12 @@ class Fitter:
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest count up to `limit` that fits, or 0."""
+    """Return the largest count up to `limit` that fits, or 0."""
     return bisect.bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
 def _homes(layout: Layout, n_layers: int) -> dict[int, str]:
-    """The GPU of each offloaded layer, as the engine divides them by their shares."""
+    """Return the GPU of each offloaded layer, as the engine divides them by their shares."""
     ends = [total / sum(layout.shares) for total in itertools.accumulate(layout.shares)]
     first = n_layers - layout.n_gpu_layers
     return {

@@ -20,6 +20,7 @@ from .._util.atomic import atomic
 from .._util.errors import LoadError
 from .._util.files import StrPath, missing, user_path
 from .._util.options import text
+from .._util.wording import worded
 from . import convert, hub_names
 from .convert import lora
 from .convert.checkpoint import CHECKPOINT_FILE, Checkpoint
@@ -96,7 +97,7 @@ class Repository:
         return [self._get(name) for name in names]
 
     def checkpoint(self) -> Path:
-        """The folder of the safetensors."""
+        """Return the folder of the safetensors."""
         if lora.CONFIG in self.files and "config.json" not in self.files:
             raise LoadError(f"{self.label} is a PEFT adapter; load its base, and then use model.adapter()")
         if "config.json" not in self.files:
@@ -115,7 +116,10 @@ class Repository:
         return folder
 
     def _check_whole(self, checkpoint: Checkpoint) -> None:
-        """Other programs fetch in other orders, so the tokenizer's files are looked for too."""
+        """Refuse a download that is not whole.
+
+        Other programs fetch in other orders, so the tokenizer's files are looked for too.
+        """
         with checkpoint.reading():
             shards = checkpoint.json("model.safetensors.index.json").get("weight_map", {}).values()
         for name in [*(set(shards) or ["model.safetensors"]), "tokenizer.json", "tokenizer_config.json"]:
@@ -131,7 +135,7 @@ class Repository:
 
 
 def _snapshots(name: HubName) -> list[Path]:
-    """What was downloaded before: the revision asked for, and if none was, all others too, newest first."""
+    """List the earlier downloads: the revision asked for, and if none was, all others, newest first."""
     try:
         # No file is asked for: the hub's client would refuse a snapshot that lacks any of the repository's.
         found = [
@@ -157,7 +161,10 @@ def load(
     finds_projector: bool,
     open_files: Callable[[Path, Path | None], _T],
 ) -> _T:
-    """What `open_files` makes of the model and any projector. Raises `LoadError` and `FileNotFoundError`."""
+    """Return what `open_files` makes of the model and any projector.
+
+    Raises `LoadError` and `FileNotFoundError`.
+    """
 
     def open_located(located: Located) -> _T:
         projector = located.projector(progress) if finds_projector else None
@@ -183,7 +190,10 @@ def use_repository(
     progress: ProgressOption,
     use: Callable[[Repository, str | None], _T],
 ) -> _T:
-    """What `use` makes of a folder or a repository, and of any quant in its name. Raises as `load` does."""
+    """Return what `use` makes of a folder or a repository, and of any quant in its name.
+
+    Raises as `load` does.
+    """
     named = _named(source, None, revision)
     if isinstance(named, Repository):
         return use(named, None)
@@ -211,7 +221,7 @@ def _named(source: StrPath, quant: str | None, revision: str | None) -> Reposito
 
 
 def _offline(name: HubName, unreachable: LoadError, use: Callable[[Repository], _T]) -> _T:
-    """What `use` makes of the first download that has what it needs."""
+    """Return what `use` makes of the first download that has what it needs."""
     problems = []
     for snapshot in _snapshots(name):
         try:
@@ -241,13 +251,13 @@ def _locate_offline(name: HubName, unreachable: LoadError) -> Located:
 
 
 def _record_of(name: HubName) -> Path:
-    """The file that lists a repository's conversions, one on each line. It outlives the download."""
+    """Return the file that lists a repository's conversions, one on each line. It outlives the download."""
     key = hashlib.sha256(repr([name.repository, name.revision, (name.quant or "f16").lower()]).encode())
     return conversions_folder() / f".{key.hexdigest()[:16]}.latest"
 
 
 def conversions_of(name: HubName) -> list[Path]:
-    """The files that this name has been converted to, the latest last. Some may have been deleted."""
+    """Return the files that this name has been converted to, the latest last. Some may have been deleted."""
     record = _record_of(name)
     return (
         [record.with_name(line) for line in record.read_text("utf-8").splitlines()]
@@ -263,15 +273,20 @@ def _record(name: HubName, converted: Path) -> None:
 
 
 def choose_gguf(found: Repository, quant: str | None) -> str | None:
-    """The first shard of the file that is meant, or None if there are only safetensors to convert."""
+    """Return the first shard of the file that is meant, or None if there are only safetensors to convert."""
     models, chosen = hub_names.models_among(found.files), hub_names.choose(found.files, quant)
     if len(chosen) == 1:
         if absent := sorted(set(shard_names(chosen[0])) - set(found.files)):
             raise found.lacks(f"the shard {absent[0]}")
         return chosen[0]
     if chosen or (models and not any(name.endswith(".safetensors") for name in found.files)):
-        problem = "has several GGUF files" if chosen else f"has no GGUF file for quant={quant!r}"
+        problem = "has several GGUF files" if chosen else worded("has no GGUF file for `quant={!r}`", quant)
         raise LoadError(
-            f"{found.label} {problem}; set quant to a part of one name: {', '.join(chosen or models)}"
+            worded(
+                "{} {}; set `quant` to a part of one name: {}",
+                found.label,
+                problem,
+                ", ".join(chosen or models),
+            )
         )
     return None

@@ -17,19 +17,22 @@ _BLOB = re.compile(r"[0-9a-f]{40,64}")
 
 
 def repositories() -> dict[str, Path]:
-    """The folder of each model repository, by its name."""
+    """Return the folder of each model repository, by its name."""
     folders = Path(constants.HF_HUB_CACHE).glob("models--*")
     return {folder.name.removeprefix("models--").replace("--", "/"): folder for folder in sorted(folders)}
 
 
 def snapshots(repository: Path) -> list[Path]:
-    """A link to a folder is left out, since the files in it are not the cache's."""
+    """List a repository's snapshots.
+
+    A link to a folder is left out, since the files in it are not the cache's.
+    """
     folder = repository / "snapshots"
     return [] if folder.is_symlink() else [each for each in sorted(folder.glob("*")) if not each.is_symlink()]
 
 
 def entries(snapshot: Path) -> Iterator[Path]:
-    """The files and the links to files in a snapshot, at any depth."""
+    """Return the files and the links to files in a snapshot, at any depth."""
     for folder, _, names in os.walk(snapshot):
         yield from (entry for name in names if (entry := Path(folder, name)).is_file())
 
@@ -39,7 +42,7 @@ def partial_downloads(repository: Path) -> list[Path]:
 
 
 def content_of(entry: Path) -> Path | None:
-    """The file that holds an entry's bytes, or None if the entry is a link to a file outside the cache."""
+    """Return the file that holds an entry's bytes, or None for a link to a file outside the cache."""
     if not entry.is_symlink():
         return entry
     target = Path(os.path.normpath(entry.parent / entry.readlink()))

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from .._safe.gguf_file import SHARD, shard_names
 from .._util.files import StrPath, user_path
+from .._util.wording import worded
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # in the order of preference, as in llama.cpp
 
@@ -30,7 +31,10 @@ class HubName(NamedTuple):
 
 
 def parse(source: str, quant: str | None, revision: str | None) -> HubName | None:
-    """`user/repo`, `user/repo:QUANT` or a hub URL, with the arguments. Raises `ValueError` if they differ."""
+    """Parse `user/repo`, `user/repo:QUANT` or a hub URL, with the arguments.
+
+    Raises `ValueError` if they differ.
+    """
     if match := _URL.fullmatch(source):
         parts = _parts_of_url(match["url"])
     elif match := _NAME.fullmatch(source):
@@ -62,12 +66,14 @@ def _parts_of_url(url: str) -> dict[str, str]:
 
 
 def local_file(source: StrPath, quant: str | None, revision: str | None) -> Path | None:
-    """The file that `source` is, if it is one. Raises `ValueError`."""
+    """Return the file that `source` is, if it is one. Raises `ValueError`."""
     path = user_path(source)
     if not os.path.isfile(path):  # noqa: PTH113 - Path's raises on a long name
         return None
     if quant or revision:
-        raise ValueError(f"quant and revision choose among a repository's files, but {source} is one file")
+        raise ValueError(
+            worded("`quant` and `revision` choose among a repository's files, but {} is one file", source)
+        )
     return path
 
 
@@ -76,7 +82,7 @@ def _has_word(name: str, word: str) -> bool:
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """The first shard of each GGUF file that is not a projector, an importance matrix or a drafter."""
+    """Return the first shard of each GGUF file that is not a projector, an importance matrix or a drafter."""
     ggufs = sorted({shard_names(name)[0] for name in files if name.lower().endswith(".gguf")})
     models = [
         name
@@ -91,18 +97,20 @@ def models_among(files: Iterable[str]) -> list[str]:
 
 
 def quant_of(name: str) -> str | None:
-    """The word of a file's name that says how it is quantized, with the mark of Unsloth's dynamic ones."""
+    """Return the word of a file's name that says how it is quantized, with any mark of a dynamic one."""
     words: list[str] = re.findall(rf"(?i)(?<![a-z0-9])(?:ud-)?(?:{_QUANT})\w*", name)
     return words[-1] if words else None
 
 
 def has_quant(name: str, quant: str) -> bool:
-    """Whether `quant` is exactly the file's, so that Q4_K_M is not UD-Q4_K_M."""
+    """Tell whether `quant` is exactly the file's, so that Q4_K_M is not UD-Q4_K_M."""
     return (quant_of(name) or "").lower().replace("fp16", "f16") == quant.lower().replace("fp16", "f16")
 
 
 def choose(files: Collection[str], quant: str | None) -> list[str]:
-    """The models that `quant` can mean, each as its first shard. Loading, listing and deleting all ask this.
+    """Return the models that `quant` can mean, each as its first shard.
+
+    Loading, listing and deleting all ask this.
 
     A whole file name wins, and picks any file, such as a drafter. Then comes an exact quantization, and then
     any word of a name. A file that is there both whole and in shards counts once, as the whole one.
@@ -124,19 +132,19 @@ def choose(files: Collection[str], quant: str | None) -> list[str]:
 
 
 def short_name(model: str, files: Collection[str]) -> str:
-    """What to give as `quant` to choose this one among the files."""
+    """Return what to give as `quant` to choose this one among the files."""
     quant = quant_of(model)
     return quant if quant and choose(files, quant) == [model] else model
 
 
 def matching(names: list[str], quant: str) -> list[str]:
-    """Names with `quant` as a whole word: "f16" is not in "bf16", nor "q4_k" in "q4_k_m"."""
+    """Find the names with `quant` as a whole word: "f16" is not in "bf16", nor "q4_k" in "q4_k_m"."""
     word = re.escape(quant.lower()).replace("f16", "fp?16")
     return [name for name in names if re.search(rf"(?<![a-z0-9]){word}(?!_?[a-z0-9])", name.lower())]
 
 
 def projector_for(model: str, files: Iterable[str]) -> str | None:
-    """The one whose name is most like the model's, in the best precision."""
+    """Choose the projector whose name is most like the model's, in the best precision."""
 
     def stem(name: str) -> str:
         return re.sub(rf"mmproj|\.gguf|(?<![a-z0-9])({_QUANT})\w*|\W", "", name.lower())

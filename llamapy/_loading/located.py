@@ -78,5 +78,5 @@ class Conversion(Located):
 
 
 def converted_projector(converted: Path) -> Path:
-    """All quantizations of a checkpoint share one."""
+    """Name a conversion's projector. All quantizations of a checkpoint share one."""
     return converted.with_name(f"mmproj-{converted.name.rpartition('-')[0]}-f16.gguf")

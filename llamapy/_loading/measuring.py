@@ -28,6 +28,7 @@ from .._safe.threads.background import Task
 from .._util import host
 from .._util.errors import DeviceError, Error, LoadError
 from .._util.options import resolve
+from .._util.wording import worded
 from .devices import describe
 from .drafts import AskedDraft, DraftPlan, plan_draft
 
@@ -55,7 +56,7 @@ def dry_model(
 
 
 def is_loadable(path: Path) -> bool:
-    """Whether the file itself is sound, as far as the engine can tell without reading the weights."""
+    """Tell whether the file itself is sound, as far as the engine can tell without reading the weights."""
     try:
         with dry_model(GgufFile(path), Layout(), resolve(LoadOptions, {})):
             return True
@@ -110,12 +111,12 @@ def _drafting_memory(plan: DraftPlan, cache: CacheOptions) -> dict[str, Memory]:
 
 
 def own_bytes(context: ContextHandle) -> dict[str, int]:
-    """What a context adds to its model, on each device."""
+    """Return what a context adds to its model, on each device."""
     return {name: memory.cache + memory.compute for name, memory in context.memory.items()}
 
 
 def gpu_room(layout: Layout) -> dict[str, int]:
-    """The bytes that may still be taken on each GPU. Some backends call all of their memory free."""
+    """Return the bytes that may still be taken on each GPU. Some backends call all of their memory free."""
     room = {}
     for device in map(describe, layout.gpus):
         free = min(device.memory_free, device.memory_total - held_on(device.name))
@@ -124,7 +125,7 @@ def gpu_room(layout: Layout) -> dict[str, int]:
 
 
 def fits(more: Mapping[str, int], layout: Layout) -> bool:
-    """Whether this many more bytes can be had on each device. Some GPUs take theirs from main memory."""
+    """Tell whether this many more bytes can be had on each device. Some GPUs take theirs from main memory."""
     room = gpu_room(layout)
     in_host = [CPU, *(gpu.name for gpu in layout.gpus if gpu.shares_memory)]
     fits_host = sum(more.get(name, 0) for name in in_host) <= host.available_memory()
@@ -137,11 +138,13 @@ def fits_after(needed: Mapping[str, int], released: Mapping[str, int], layout: L
 
 
 def check_host_memory(what: str, needed: int) -> None:
-    """Linux grants more memory than it has, and ends the process when that is touched."""
+    """Raise `DeviceError` if main memory is short.
+
+    Linux grants more memory than it has, and ends the process when that is touched.
+    """
     if needed > (available := host.available_memory()):
-        raise DeviceError(
-            f"{what} needs {needed // _MIB:,} MiB of main memory, but {available // _MIB:,} MiB are available"
-        )
+        message = "{} needs {:,} MiB of main memory, but {:,} MiB are available"
+        raise DeviceError(worded(message, what, needed // _MIB, available // _MIB))
 
 
 def open_context(model: ModelHandle, params: Params) -> ContextHandle:
@@ -163,14 +166,15 @@ def open_context(model: ModelHandle, params: Params) -> ContextHandle:
             if bound > host.available_memory() and model.file.is_unchanged:
                 with dry_model(model.file, model.layout, model.options) as dry:
                     needed = _needs(dry, params).get(CPU, 0)
-                check_host_memory(f"a context with n_ctx={params.n_ctx}", needed)
+                check_host_memory(worded("a context with `n_ctx={}`", params.n_ctx), needed)
             return ContextHandle(model, params)
         except DeviceError as error:
             size = largest_size(model, range(CELLS, params.n_ctx, CELLS), resized, {})
-            advice = f"The free memory holds a context of up to n_ctx={size}."
-            raise DeviceError(
-                f"{error}. {advice if size else 'Lower n_ubatch or n_seq_max, or free some memory.'}"
-            ) from None
+            if size:
+                advice = worded("The free memory holds a context of up to `n_ctx={}`.", size)
+            else:
+                advice = worded("Lower `n_ubatch` or `n_seq_max`, or free some memory.")
+            raise DeviceError(worded("{}. {}", error, advice)) from None
 
 
 def largest_size(

@@ -19,6 +19,7 @@ from .._safe.devices import DeviceHandle, default_gpus, engine, max_gpus
 from .._safe.gguf_file import GgufFile
 from .._safe.model import CPU, Layout, ModelHandle, SplitMode
 from .._util.options import Option, text
+from .._util.wording import worded
 from .devices import DeviceLike, describe, find, find_all, refusal
 
 ALL_LAYERS = 2**16
@@ -39,13 +40,13 @@ class PlacementOptions(TypedDict, total=False):
         Option(None, "Each GPU's share of the layers. By default, in proportion to free memory."),
     ]
     split_mode: Annotated[
-        SplitMode | None, Option(None, "How to split across GPUs. By default layer, or none with main_gpu.")
+        SplitMode | None, Option(None, "How to split across GPUs. By default layer, or none with `main_gpu`.")
     ]
     main_gpu: Annotated[
         DeviceLike | None,
         Option(
             None,
-            "The one GPU of split_mode none, or the main one of row. An index counts in devices.",
+            "The one GPU of `split_mode` none, or the main one of row. An index counts in devices.",
             -math.inf,
         ),
     ]
@@ -58,7 +59,7 @@ class PlacementOptions(TypedDict, total=False):
     ]
     fit_ctx: Annotated[
         int | Mapping[str, Any] | None,
-        Option(None, "The context that auto leaves room for: its n_ctx, or all its options.", 1, MAX_N_CTX),
+        Option(None, "The context that auto leaves room for: its `n_ctx`, or all its options.", 1, MAX_N_CTX),
     ]
     fit_growth: Annotated[
         int,
@@ -101,7 +102,10 @@ class Placement:
 
 
 def expert_devices(model: ModelHandle) -> dict[int, str]:
-    """By layer. If an override has parted a layer's experts, their devices are joined by "+"."""
+    """Name the device of each layer's experts.
+
+    If an override has parted them, the names are joined by "+".
+    """
     overrides, found = model.layout.overrides, {}
     for layer, names in model.file.experts.items() if model.layer_devices else ():
         devices = (
@@ -117,7 +121,7 @@ def _ranges(indices: list[int]) -> str:
 
 
 def names_gpus(options: PlacementOptions) -> bool:
-    """Whether the options ask for GPUs, so that running without any would ignore them."""
+    """Tell whether the options ask for GPUs, so that running without any would ignore them."""
     given = (options["tensor_split"], options["main_gpu"])
     named = any(backend.is_gpu for backend in find_all(options["devices"] or ()))
     return named or any(value is not None for value in given) or options["split_mode"] in ("row", "tensor")
@@ -136,7 +140,10 @@ def _warn_once() -> None:
 
 
 def asked_layout(file: GgufFile, options: PlacementOptions) -> Layout:
-    """The layout, with all layers offloaded for "auto". Raises `DeviceError` for what cannot be honoured."""
+    """Return the layout, with all layers offloaded for "auto".
+
+    Raises `DeviceError` for what cannot be honoured.
+    """
     asked = options["n_gpu_layers"]
     layers = asked if isinstance(asked, int) and 0 <= asked < ALL_LAYERS else ALL_LAYERS
     mode = options["split_mode"] or ("layer" if options["main_gpu"] is None else "none")
@@ -146,12 +153,14 @@ def asked_layout(file: GgufFile, options: PlacementOptions) -> Layout:
     if not shares and (asked not in ("auto", 0) or names_gpus(options)):
         raise refusal("the options ask for layers on a GPU, but there is none to use")
     if layers == 0 and options["tensor_split"] is not None:
-        raise refusal("tensor_split has no layers to share out with n_gpu_layers=0")
+        raise refusal(worded("`tensor_split` has no layers to share out with `n_gpu_layers=0`"))
 
     main = _main_gpu(options, mode, list(shares))
     if mode == "none" and shares:
         if options["tensor_split"] is not None:
-            raise refusal('tensor_split cannot be honoured with split_mode="none", which uses one GPU')
+            raise refusal(
+                worded('`tensor_split` cannot be honoured with `split_mode="none"`, which uses one GPU')
+            )
         shares = {main or next(iter(shares)): None}
     if layers == 0 and not names_gpus(options):
         shares = {}  # or the engine would still set each GPU up, and send it prompts
@@ -172,7 +181,7 @@ def asked_layout(file: GgufFile, options: PlacementOptions) -> Layout:
 
 
 def _shares(options: PlacementOptions) -> dict[DeviceHandle, float | None]:
-    """The GPUs in play, and each one's share if the user has set them."""
+    """Return the GPUs in play, and each one's share if the user has set them."""
     split, named, main = options["tensor_split"], options["devices"], options["main_gpu"]
     if named is not None:
         gpus = find_all(named)
@@ -183,7 +192,9 @@ def _shares(options: PlacementOptions) -> dict[DeviceHandle, float | None]:
     if not any(gpu.is_gpu for gpu in gpus) and split is None:
         return {}
     if not all(gpu.is_gpu for gpu in gpus):
-        raise refusal("only GPUs can be split across; n_gpu_layers leaves the other layers on the CPU")
+        raise refusal(
+            worded("only GPUs can be split across; `n_gpu_layers` leaves the other layers on the CPU")
+        )
     if split is None:
         return dict.fromkeys(gpus)
 
@@ -191,15 +202,19 @@ def _shares(options: PlacementOptions) -> dict[DeviceHandle, float | None]:
         list(split.values()) if isinstance(split, Mapping) else np.ravel(np.array(split, object)).tolist()
     )
     if not all(isinstance(value, numbers.Real) and not isinstance(value, bool) for value in values):
-        raise TypeError(f"tensor_split must hold numbers, not {values!r}")
+        raise TypeError(worded("`tensor_split` must hold numbers, not {!r}", values))
     if not all(0 <= value < 1e30 for value in values) or not any(values):
-        raise refusal(f"tensor_split needs finite shares, none negative and not all zero, not {values}")
+        raise refusal(
+            worded("`tensor_split` needs finite shares, none negative and not all zero, not {}", values)
+        )
     if len(values) > len(gpus):
-        raise refusal(f"tensor_split has {len(values)} shares, but there are {len(gpus)} GPUs to use")
+        raise refusal(
+            worded("`tensor_split` has {} shares, but there are {} GPUs to use", len(values), len(gpus))
+        )
     owners = [gpu.name for gpu in (find_all(split) if isinstance(split, Mapping) else gpus)]
     given = dict(zip(owners, map(float, values), strict=False))
     if strangers := given.keys() - {gpu.name for gpu in gpus}:
-        raise refusal(f"tensor_split names {strangers.pop()}, which is not in devices")
+        raise refusal(worded("`tensor_split` names {}, which is not in `devices`", strangers.pop()))
     return {gpu: given.get(gpu.name, 0.0) for gpu in gpus}
 
 
@@ -208,11 +223,13 @@ def _main_gpu(options: PlacementOptions, mode: SplitMode, gpus: list[DeviceHandl
     if wanted is None:
         return None
     if mode not in ("none", "row"):
-        raise refusal(f'main_gpu has no effect with split_mode="{mode}"')
+        raise refusal(worded('`main_gpu` has no effect with `split_mode="{}"`', mode))
     for index, gpu in enumerate(gpus):
         if index == wanted if isinstance(wanted, int) else gpu.name == find(wanted).name:
             return gpu
-    raise refusal(f"main_gpu={wanted!r} is not one of the GPUs in use, {[gpu.name for gpu in gpus]}")
+    raise refusal(
+        worded("`main_gpu={!r}` is not one of the GPUs in use, {}", wanted, [gpu.name for gpu in gpus])
+    )
 
 
 def _check_mode(mode: SplitMode, gpus: tuple[DeviceHandle, ...], with_layers: int) -> None:
@@ -220,12 +237,14 @@ def _check_mode(mode: SplitMode, gpus: tuple[DeviceHandle, ...], with_layers: in
         raise refusal(f"the engine can use {max_gpus()} GPUs, not {len(gpus)}")
     # The engine would quietly split by layer instead.
     if mode == "row" and (lacking := [gpu.name for gpu in gpus if not gpu.splits_rows]):
-        raise refusal(f'the backend of {lacking[0]} lacks split_mode="row"')
+        raise refusal(worded('the backend of {} lacks `split_mode="row"`', lacking[0]))
     if mode == "tensor" and (remote := [gpu.name for gpu in gpus if gpu.endpoint]):
         # It caches its graphs on the worker, which forgets them when any context frees memory.
-        raise refusal(f'split_mode="tensor" can abort on a worker such as {remote[0]}; split by layer')
+        raise refusal(
+            worded('`split_mode="tensor"` can abort on a worker such as {}; split by layer', remote[0])
+        )
     if mode == "tensor" and with_layers < len(gpus):
-        raise refusal('tensor_overrides cannot add a GPU to split_mode="tensor"')
+        raise refusal(worded('`tensor_overrides` cannot add a GPU to `split_mode="tensor"`'))
 
 
 def _overrides(file: GgufFile, given: Mapping[str, DeviceLike]) -> dict[str, DeviceHandle]:
@@ -239,17 +258,21 @@ def _overrides(file: GgufFile, given: Mapping[str, DeviceLike]) -> dict[str, Dev
         try:
             search = re.compile(text("a pattern of tensor_overrides", pattern)).search
         except re.error as error:
-            raise ValueError(f"tensor_overrides has an invalid pattern, {pattern!r}: {error}") from None
+            raise ValueError(
+                worded("`tensor_overrides` has an invalid pattern, {!r}: {}", pattern, error)
+            ) from None
         backend, matched = find(device), [actual for name, actual in names.items() if search(name)]
         if not matched:
             kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names)
-            raise refusal(f"tensor_overrides has {pattern!r}, which matches none of {', '.join(kinds)}")
+            raise refusal(
+                worded("`tensor_overrides` has {!r}, which matches none of {}", pattern, ", ".join(kinds))
+            )
         chosen = dict.fromkeys(matched, backend) | chosen  # the first pattern wins
     return chosen
 
 
 def _cpu_experts(file: GgufFile, n_layers: int | str) -> dict[str, DeviceHandle]:
     if n_layers and not file.experts:
-        raise ValueError("n_cpu_moe cannot be honoured: this model has no experts")
+        raise ValueError(worded("`n_cpu_moe` cannot be honoured: this model has no experts"))
     layers = [layer for layer in file.experts if isinstance(n_layers, str) or layer < n_layers]
     return dict.fromkeys((name for layer in layers for name in file.experts[layer]), find(CPU))

@@ -14,6 +14,7 @@ from .._safe.projector import ProjectorOptions, device_for, measure_projector
 from .._util import host
 from .._util.errors import DeviceError
 from .._util.files import user_path
+from .._util.wording import worded
 from . import measuring
 from .devices import refusal
 from .drafts import AskedDraft
@@ -22,7 +23,7 @@ from .placement import PlacementOptions, asked_layout, names_gpus
 
 
 class WeightOptions(PlacementOptions, LoadOptions, ProjectorOptions, total=False):
-    """All that decides where the weights go."""
+    """The options that decide where the weights go."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class MemoryPlan:
         self.layout = self._choose_layout()
 
     def memory(self, context: PlannedContext) -> dict[str, Memory]:
-        """The bytes on each device for the weights, the projector and this context."""
+        """Return the bytes on each device for the weights, the projector and this context."""
         return self._measure(self.layout, context)
 
     def fit_host_memory(self) -> None:
@@ -82,7 +83,7 @@ class MemoryPlan:
                 or options["n_gpu_layers"] not in ("auto", 0)
                 or options["tensor_overrides"]
             ):
-                raise refusal("vocab_only=True loads no weights to place")
+                raise refusal(worded("`vocab_only=True` loads no weights to place"))
             return Layout()
         wants_mtp = self._context.draft in ("auto", "mtp") or self.file.is_mtp_only
         layout = replace(asked_layout(self.file, options), loads_mtp=wants_mtp)
@@ -137,11 +138,11 @@ class MemoryPlan:
 def _projector_file(options: WeightOptions) -> GgufFile | None:
     given = options["mmproj"]
     if given is True:
-        raise ValueError("mmproj takes the path of a projector's GGUF file, or False for none")
+        raise ValueError(worded("`mmproj` takes the path of a projector's GGUF file, or False for none"))
     if given is None or given is False:
         if named := [name for name in ("image_max_tokens", "mmproj_threads") if options.get(name)]:
-            raise ValueError(f"{named[0]} cannot be honoured without a projector; see mmproj=")
+            raise ValueError(worded("`{}` cannot be honoured without a projector; see `mmproj=`", named[0]))
         return None
     if options["vocab_only"]:
-        raise ValueError("vocab_only=True loads no projector")
+        raise ValueError(worded("`vocab_only=True` loads no projector"))
     return GgufFile(user_path(given))

@@ -14,7 +14,10 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 @contextmanager
 def reporting(progress: ProgressOption, title: str, delay: float = 0) -> Iterator[ProgressCallback | None]:
-    """A bar appears after `delay` seconds, at a terminal or in a notebook, and never in a log file."""
+    """Yield a function that reports progress.
+
+    A bar appears after `delay` seconds, at a terminal or in a notebook, and never in a log file.
+    """
     if progress is True:
         from tqdm.auto import tqdm
 

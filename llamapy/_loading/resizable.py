@@ -18,6 +18,7 @@ from .._safe.context_params import (
 from .._safe.hooks import Hooks
 from .._safe.model import CPU, ModelHandle
 from .._util.errors import ContextFullError, DeviceError, as_lack_of_memory
+from .._util.wording import worded
 from . import measuring
 
 
@@ -121,15 +122,15 @@ class ResizableContext(BatchedContext):
         needed = (
             sum(each.cache for each in handle.memory.values()) * n_tokens * self.n_streams // handle.n_ctx
         )
-        advice = 'type_k="q8_0" and type_v="q8_0" halve that'
+        advice = worded('`type_k="q8_0"` and `type_v="q8_0"` halve that')
         if handle.on_gpu:
-            advice += f", and fit_ctx={n_tokens} has the model leave room for it"
-        return ContextFullError(
-            f"the prompt has {n_tokens} tokens, but the context holds {limit}, and there is no memory for it "
-            f"to grow further: its cache would take {needed / 2**20:,.0f} MiB. {advice}.",
-            n_tokens=n_tokens,
-            limit=limit,
+            advice = worded("{}, and `fit_ctx={}` has the model leave room for it", advice, n_tokens)
+        message = (
+            "the prompt has {} tokens, but the context holds {}, and there is no memory for it to grow "
+            "further: its cache would take {:,.0f} MiB. {}."
         )
+        wording = worded(message, n_tokens, limit, needed / 2**20, advice)
+        return ContextFullError(wording, n_tokens=n_tokens, limit=limit)
 
     def close(self) -> None:
         super().close()

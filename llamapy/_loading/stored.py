@@ -19,7 +19,7 @@ Kind = Literal["gguf", "projector", "safetensors", "converted", "converted proje
 
 
 class Item(NamedTuple):
-    """`repository` is only the model's name for a conversion whose source is not known."""
+    """A model on disk. `repository` is only the model's name for a conversion whose source is not known."""
 
     repository: str
     quant: str | None
@@ -34,7 +34,7 @@ def _is_convertible(snapshot: Path) -> bool:
 
 
 def _downloads(repository: str, folder: Path, quant: str | None) -> Iterator[tuple[Item, Path]]:
-    """With `quant`, only that GGUF model.
+    """List a repository's downloads, or with `quant`, only that GGUF model.
 
     Files that llamapy cannot use are other programs', and are left out.
     """
@@ -59,7 +59,7 @@ def _downloads(repository: str, folder: Path, quant: str | None) -> Iterator[tup
 
 
 def _named(repository: str, ggufs: list[str], quant: str) -> list[str]:
-    """The one model that `quant` names, or none. Raises `ValueError` if it could mean several."""
+    """Return the one model that `quant` names, or none. Raises `ValueError` if it could mean several."""
     chosen = hub_names.choose(ggufs, quant)
     if hub_names.has_quant(
         quant, quant
@@ -72,7 +72,10 @@ def _named(repository: str, ggufs: list[str], quant: str) -> list[str]:
 
 
 def _conversions(repositories: dict[str, Path], asked: str | None) -> Iterator[tuple[Item, Path]]:
-    """A conversion's key tells its source, for as long as that is there. After that, only its record does."""
+    """List the conversions, each with its source.
+
+    A conversion's key tells its source, for as long as that is there. After that, only its record does.
+    """
     found = [(m, file) for file in conversions_folder().glob("*") if (m := CONVERTED.fullmatch(file.name))]
     sources = {}
     for repository, folder in repositories.items() if found else ():
@@ -92,7 +95,7 @@ def _conversions(repositories: dict[str, Path], asked: str | None) -> Iterator[t
 
 
 def items(name: str | None) -> dict[Item, list[Path]]:
-    """All of them, or those of "repository" or "repository:QUANT". Raises `ValueError`."""
+    """List the stored models, or those of "repository" or "repository:QUANT". Raises `ValueError`."""
     asked, quant = None, None
     if name is not None:
         bare, _, after = name.partition(":")  # a converted folder can have any name
@@ -108,7 +111,7 @@ def items(name: str | None) -> dict[Item, list[Path]]:
 
 
 def size_of(files: list[Path]) -> int:
-    """The bytes that they take in the caches. A link to a user's own file takes none."""
+    """Return the bytes that they take in the caches. A link to a user's own file takes none."""
     return sum(content.stat().st_size for content in set(map(hub_cache.content_of, files)) if content)
 
 

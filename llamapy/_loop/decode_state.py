@@ -9,7 +9,10 @@ from .step import Entry, Result
 
 
 class DecodeState:
-    """`room` is how many more tokens the sequence may take in this step, after the entry's own."""
+    """One reply's part in a batch.
+
+    `room` is how many more tokens the sequence may take in this step, after the entry's own.
+    """
 
     def __init__(self, entry: Entry, sampler: RequestSampler, room: int) -> None:
         self.entry, self.sampler, self.room = entry, sampler, room

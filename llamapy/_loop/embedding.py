@@ -37,7 +37,7 @@ class EmbedRequest:
 
 
 class EmbeddingOutput(Output):
-    """With `reports`, the fraction done goes to the outbox after each step."""
+    """Collects a request's vectors. With `reports`, the fraction done goes to the outbox after each step."""
 
     def __init__(self, request: EmbedRequest, dim: int, reports: bool) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
             self._deliver(output)
 
     def _next_batch(self) -> tuple[list[_Text], bool]:
-        """The texts, and whether any were left out for lack of room."""
+        """Return the texts, and whether any were left out for lack of room."""
         texts: list[_Text] = []
         n_tokens = 0
         for output in self._waiting:
@@ -115,7 +115,10 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
         return self._arrived.acquire(timeout=max(0, self._callers_due - time.monotonic()))
 
     def _evaluate(self, texts: list[_Text], n_threads: int) -> list[Vectors] | None:
-        """A NaN spreads to the other texts of its batch, so after one, each is evaluated alone."""
+        """Evaluate the texts.
+
+        A NaN spreads to the other texts of its batch, so after one, each is evaluated alone.
+        """
         self.context.set_threads(n_threads)
         vectors = self._evaluate_together(texts)
         if vectors is None or len(texts) == 1 or not self._may_hold_nan:

@@ -27,7 +27,11 @@ class EncodeJob:
 
 
 class Encodings:
-    """For the loop's thread, but for `close`. `on_done` is called on the encoding thread, after each job."""
+    """Queues spans for the projector.
+
+    Only `close` may be called off the loop's thread. `on_done` is called on the encoding thread, after each
+    job.
+    """
 
     def __init__(self, encode: Encode, on_done: Callable[[], None]) -> None:
         self._encode, self._on_done = encode, on_done

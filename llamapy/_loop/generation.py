@@ -12,6 +12,7 @@ from .._safe.spans import spans_in
 from .._safe.threads import turns
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import DeviceError
+from .._util.wording import worded
 from .cache.editor import window_starts
 from .cache.limits import limits_of
 from .commands import Command, Flush, SetAdapters, Sleep
@@ -60,6 +61,7 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         self._scheduler = Scheduler(self._runner.limits, store)
         self._outputs: dict[LoopRequest, RequestOutput] = {}
         self._commands: dict[Command, CommandOutput] = {}
+        self._paused: dict[RequestOutput, None] = {}
         self._writer = TextWriter()
         self._holds_text = hooks is None  # a hook may wait for the reader of its stream
         self._encodings = Encodings(encode, self.wake)
@@ -82,8 +84,13 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         for _, span in spans_in(output.request.tokens) if isinstance(output, RequestOutput) else ():
             if not span.shape.is_causal and span.shape.n_tokens > self.context.n_ubatch:
                 raise ValueError(
-                    f"{span.medium.name} has {span.shape.n_tokens} tokens that this model must see at once, "
-                    f"but n_ubatch is {self.context.n_ubatch}; raise it, or lower image_max_tokens"
+                    worded(
+                        "{} has {} tokens that this model must see at once, but `n_ubatch` is {}; raise it, "
+                        "or lower `image_max_tokens`",
+                        span.medium.name,
+                        span.shape.n_tokens,
+                        self.context.n_ubatch,
+                    )
                 )
         super().submit(output)
 
@@ -173,7 +180,10 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
                 self.wake.wait()
 
     def _take_answers(self) -> None:
-        """Pass on what the projector and the disk have finished."""
+        """Pass on what the projector and the disk have finished, and what readers have asked for."""
+        for output in [each for each in self._paused if not each.is_ahead]:
+            del self._paused[output]
+            self._scheduler.resume(output.request)
         for job in self._encodings.take_done():
             if job.error:
                 self._finish(self._outputs[job.request], job.error)
@@ -198,6 +208,10 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         self._abortable = ()
         self._scheduler.update(step, outcome)
         self._take_results(outcome)
+        for request in step.paced:
+            if (output := self._outputs.get(request)) and output.is_ahead:
+                self._paused[output] = None
+                self._scheduler.pause(request)
 
     def _obey(self, command: Command) -> None:
         error = None
@@ -291,6 +305,7 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
             return
         del self._outputs[output.request]
         self._writer.forget(output)
+        self._paused.pop(output, None)
         self._scheduler.finish(output.request)
         self._runner.finish(output.request)
         self._encodings.cancel(output.request)
@@ -299,7 +314,8 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         for request in self._outputs:
             self._runner.finish(request)
             self._encodings.cancel(request)
-        self._outputs, self._commands, self._writer, self._abortable = {}, {}, TextWriter(), ()
+        self._outputs, self._commands, self._paused = {}, {}, {}
+        self._writer, self._abortable = TextWriter(), ()
         self._scheduler = Scheduler(self._runner.limits, self._store, self.adapters)
         self._scheduler.cache.clear()
         self._scheduler.is_asleep = self._resizable.is_asleep

@@ -60,6 +60,11 @@ class RequestOutput(Output, ABC):
         super().__init__()
         self.request = request
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it has made all that its reader has asked for so far."""
+        return False
+
     def start(self, n_cached: int) -> None:
         """Note that the request has left the queue, with that many of its tokens in the cache."""
 
@@ -124,6 +129,8 @@ class GenerationOutput(RequestOutput):
         self._started_at: float | None = None
         self._first_token_at: float | None = None
         self._ended_at: float | None = None
+        self._stop_token: int | None = None
+        self.is_paced, self.n_asked = request.is_paced, 1  # the chunks that its reader has asked for, if so
         self._n_wanted: int | None = None  # how many chunks there were when the reader stopped
 
         self._tokens_left = len(opening) + request.max_tokens
@@ -139,6 +146,10 @@ class GenerationOutput(RequestOutput):
     def has_started(self) -> bool:
         return self._started_at is not None
 
+    @property
+    def is_ahead(self) -> bool:
+        return len(self._chunks) >= self.n_asked
+
     def start(self, n_cached: int) -> None:
         self._n_cached = min(n_cached, self._n_prompt)
         self._started_at = time.perf_counter()
@@ -149,7 +160,7 @@ class GenerationOutput(RequestOutput):
         self._n_drafted += result.n_drafted
         self._n_accepted += result.n_accepted
         for sample in result.samples:
-            tokens, logprob, ends_reply, fragment = sample
+            tokens, logprob, ends_reply, fragment, _ = sample
             is_usual = len(tokens) == 1 and self._tokens_left > 1 and not ends_reply and not fragment
             text = self._parser.plain(self._vocab.piece(tokens[0]), tokens[0]) if is_usual else None
             if text is not None:
@@ -165,7 +176,7 @@ class GenerationOutput(RequestOutput):
 
     def _add_sample(self, sample: Sample) -> bool:
         """Make a chunk, and return whether it is the last."""
-        tokens, logprob, has_stopped, fragment = sample
+        tokens, logprob, has_stopped, fragment, self._stop_token = sample
         self._tokens_left -= len(tokens)
         if fragment is None:
             for token in tokens:
@@ -195,13 +206,13 @@ class GenerationOutput(RequestOutput):
             self.outbox.put(chunk)
 
     def stop(self) -> None:
-        """On the reader's thread: leave whatever is still to come out of `so_far`."""
+        """Leave whatever is still to come out of `so_far`. The reader's thread calls this."""
         if self._n_wanted is None:
             self._n_wanted = len(self._chunks)
             self._ended_at = self._ended_at or time.perf_counter()
 
     def so_far(self) -> Completion[Any]:
-        """What has been made, on any thread and at any time. It is not parsed."""
+        """Return what has been made, on any thread and at any time. It is not parsed."""
         chunks = self._chunks[: self._n_wanted]
         tokens = [token for chunk in chunks for token in chunk.tokens]
         logprobs = [logprob for chunk in chunks for logprob in chunk.logprobs or ()]
@@ -223,6 +234,7 @@ class GenerationOutput(RequestOutput):
             tool_calls=chunks[-1].tool_calls if chunks else [],
             reasoning="".join(chunk.reasoning for chunk in chunks) or None,
             stop_string=self._parser.stop_string if chunks and chunks[-1].finish_reason else None,
+            stop_token=self._stop_token if chunks and chunks[-1].finish_reason else None,
         )
 
     def _timings(self) -> Timings:
@@ -231,11 +243,21 @@ class GenerationOutput(RequestOutput):
         started = min(self._started_at or first_token, first_token)
         return Timings(started - self._made_at, first_token - started, ended - first_token)
 
+    def check_calls(self, calls: list[ToolCall]) -> None:
+        """Raise `GrammarError` for a call that its tool refuses. That can be slow, so readers do it."""
+        try:
+            self._spec.check_calls(calls)
+        except ValueError as cause:
+            error = GrammarError(str(cause))
+            error.completion = replace(self.so_far(), tool_calls=[])
+            raise error from None
+
     def parsed(self, completion: Completion[Any]) -> Completion[Any]:
-        """With the value of a reply to a schema. Users' validators run here, so not on the loop's thread.
+        """Add the value of a reply to a schema. Users' validators run here, so not on the loop's thread.
 
         Raises `GrammarError`.
         """
+        self.check_calls(completion.tool_calls)
         schema = self._spec.schema
         if not schema or completion.finish_reason != "stop" or self._parser.stopped:
             return completion
@@ -248,6 +270,6 @@ class GenerationOutput(RequestOutput):
             raise error from cause
 
     def completion(self) -> Completion[Any]:
-        """The reply of a finished request. Raises what the request failed with."""
+        """Return the reply of a finished request. Raises what the request failed with."""
         self.raise_failure()
         return self.parsed(self.so_far())

@@ -47,6 +47,7 @@ class GenerateRequest(LoopRequest):
     guide: Guide | None = None
     logits_processor: LogitsProcessor | None = None
     n_keep: int | None = None
+    is_paced: bool = False  # it samples a token only when its reader asks for one
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -71,7 +71,7 @@ class Completion(Generic[Parsed]):
     """A whole reply. `tokens` include those of a stop string, but not the token that ends a generation.
 
     `parsed` is the value of a reply to a `schema`, and None if that was cut short. `stop_string` is the one
-    that ended the reply, if any did.
+    that ended the reply, if any did, and `stop_token` the token with which the model ended it.
     """
 
     text: str
@@ -84,6 +84,7 @@ class Completion(Generic[Parsed]):
     tool_calls: list[ToolCall]
     reasoning: str | None
     stop_string: str | None = field(default=None, repr=False)
+    stop_token: int | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.text

@@ -31,7 +31,7 @@ BURST_SECONDS = 0.05  # so that a stream still shows new text 20 times a second
 
 
 def burst_seconds(n_streams: int) -> float:
-    """How long tokens may wait for their readers. Each stream adds to the cost of handing them over."""
+    """Say how long tokens may wait for their readers. Each stream adds to the cost of handing them over."""
     return BURST_SECONDS if n_streams == 1 else 2 * BURST_SECONDS
 
 

@@ -35,13 +35,13 @@ class RequestSampler:
         self.samples_in_shim = self._processor is None
 
     def steps_without_python(self) -> int:
-        """How many tokens a burst may sample for this request."""
+        """Say how many tokens a burst may sample for this request."""
         if not self.samples_in_shim:
             return 1
         return self._guide.n_free(MAX_STEPS) if self._guide else MAX_STEPS
 
     def has_reached_stop(self) -> bool:
-        """Whether tokens that the shim has not already checked may have completed a stop string."""
+        """Tell whether tokens that the shim has not already checked may have completed a stop string."""
         return bool(self.request.sampling.stops) and self.chain.take_stop()
 
     def mask(self) -> bytes | None:
@@ -82,7 +82,7 @@ class RequestSampler:
             if token == NO_TOKEN:
                 raise Error("no token can be chosen: the logits are not numbers, or every token is forbidden")
             if token in self._ends:
-                samples.append(Sample([], ends_reply=True))
+                samples.append(Sample([], ends_reply=True, stop_token=token))
                 return
             tokens, ends_reply, fragment = [token], False, None
             if self._guide:
@@ -98,7 +98,7 @@ class RequestSampler:
 
 
 def scored(tokens: list[int], logits: NDArray[np.float32], n_top: int) -> list[Logprob]:
-    """Each token's log-probability under one row of logits. Raises `Error`."""
+    """Return each token's log-probability under one row of logits. Raises `Error`."""
     best: list[int] = []
     if n_top == 1:
         best = [int(logits.argmax())]

@@ -69,6 +69,7 @@ class BatchStep:
     entries: list[Entry]
     max_steps: int = 1
     abortable: bool = False  # it may be cut short, if all of its requests are cancelled
+    paced: Sequence[LoopRequest] = ()  # those that must then wait for their readers
 
 
 @dataclass(slots=True)
@@ -139,7 +140,7 @@ class EditResult(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A sampled token, with those that a constraint forces after it. One that ends a reply is left out.
+    """A sampled token, with those that a constraint forces after it. One that ends a reply is `stop_token`.
 
     If the request has a guide, that has already parsed the tokens into `fragment`.
     """
@@ -148,6 +149,7 @@ class Sample(NamedTuple):
     logprob: Logprob | None = None
     ends_reply: bool = False
     fragment: Fragment | None = None
+    stop_token: int | None = None
 
 
 @dataclass(slots=True)

@@ -31,7 +31,7 @@ class TextWriter:
         self._step_seconds, self._stepped_at = now - self._stepped_at, now
 
     def is_due(self, seconds: float) -> bool:
-        """Whether one more step would leave readers without new text for longer than this."""
+        """Tell whether one more step would leave readers without new text for longer than this."""
         return bool(self._backlog) and self._stepped_at + self._step_seconds - self._written_at > seconds
 
     def write(self) -> list[RequestOutput]:
@@ -48,6 +48,9 @@ class TextWriter:
         return list(backlog)
 
     def take_ended(self) -> list[tuple[RequestOutput, BaseException | None]]:
-        """The outputs that `write` found to have ended, with their errors. A step may still have had them."""
+        """Return the outputs that `write` found to have ended, with their errors.
+
+        A step may still have had them.
+        """
         ended, self._ended = self._ended, {}
         return list(ended.items())

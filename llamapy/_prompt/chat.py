@@ -13,6 +13,7 @@ from .._reply.parser import Place
 from .._safe.spans import Medium, text_tokens
 from .._util.errors import TemplateError
 from .._util.prefixes import common_prefix
+from .._util.wording import worded
 from . import tools
 from .encoder import Encoder
 from .formats import probes
@@ -56,7 +57,7 @@ class Chat:
         effort: Effort | None = None,
     ) -> Chat:
         if not isinstance(variables, Mapping | None):
-            raise TypeError(f"template_vars must be a mapping, not {type(variables).__name__}")
+            raise TypeError(worded("`template_vars` must be a mapping, not {}", type(variables).__name__))
         self.tools, self._variables = tools.definitions(given or ()), variables or {}
         if effort or variables:
             thinking = self._encoder.dialect(bool(self.tools)).thinking
@@ -64,9 +65,11 @@ class Chat:
             self.reasoning_budget = thinking.budget(effort)
         last = self._messages[-1]
         if prefill and (last["role"] != "assistant" or calls_of(last) or len(self._messages) < 2):
-            raise ValueError("prefill needs messages that end in one of the assistant's, with no tool calls")
+            raise ValueError(
+                worded("`prefill` needs messages that end in one of the assistant's, with no tool calls")
+            )
         if prefill and SLOT.search(text_of(last["content"])):
-            raise ValueError("prefill cannot continue a message that has an image or audio")
+            raise ValueError(worded("`prefill` cannot continue a message that has an image or audio"))
         self._continues = prefill and bool(text_of(last["content"]) or reasoning_of(last))
         if prefill and not self._continues:
             self._messages.pop()
@@ -93,7 +96,7 @@ class Chat:
         return self._place_after(tokens)
 
     def _place_after(self, tokens: list[int]) -> Place:
-        """A template can open a thought, or close one."""
+        """Find where a reply starts after these tokens. A template can open a thought, or close one."""
         form = self.form
         symbols, vocab = form.symbols.by_token, self._encoder.vocab
         pieces = (
@@ -108,18 +111,18 @@ class Chat:
         return "header"
 
     def tokens(self, messages: Messages | None = None) -> list[int]:
-        """The prompt for the assistant's reply."""
+        """Return the prompt for the assistant's reply."""
         messages = messages or self._messages
         if not self._continues:
             return self._encoded(self._render(messages))
         return self._in_text(messages) if self.prefill else self._in_thought(messages)
 
     def transcript(self) -> list[int]:
-        """The conversation alone, with no turn opened after it."""
+        """Return the conversation alone, with no turn opened after it."""
         return self._encoded(self._render(self._messages, add_generation_prompt=False))
 
     def following(self) -> list[int]:
-        """The tokens that end an open reply, and add these messages after it."""
+        """Return the tokens that end an open reply, and add these messages after it."""
         pieces = self._render([probes.ASKING, {"role": "assistant", "content": _HERE}, *self._messages])
         index = _find(pieces)[0]
         text, marker = pieces[index]
@@ -136,7 +139,10 @@ class Chat:
         return self._encoded([*pieces[:index], (pieces[index][0].rpartition(_HERE)[0], None)])
 
     def _in_thought(self, messages: Messages) -> list[int]:
-        """Many templates write no reasoning, so it follows the ordinary prompt."""
+        """Make a prompt that ends inside a thought.
+
+        Many templates write no reasoning, so it follows the ordinary prompt.
+        """
         form, tokens = self.form, self._encoded(self._render(messages[:-1]))
         place = self._place_after(tokens)
         if place == "answer" or not form.thought:
@@ -152,7 +158,7 @@ class Chat:
         return [bos, *tokens] if vocab.add_bos and bos is not None and tokens[:1] != [bos] else tokens
 
     def shifted(self, room: int) -> Fitted:
-        """The prompt, without the oldest turns if it exceeds `room`.
+        """Return the prompt, without the oldest turns if it exceeds `room`.
 
         When only the last request is left, the oldest rounds of calls after it go, each with its results.
         """

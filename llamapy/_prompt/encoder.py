@@ -11,6 +11,7 @@ from .._safe.projector import NO_MTMD, Cancel, has_mtmd
 from .._safe.spans import Encoded, Medium, Span
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import TemplateError
+from .._util.wording import worded
 from .formats import known
 from .formats.dialect import Dialect
 from .markers import Markers
@@ -39,7 +40,7 @@ class Encoder:
 
     @functools.cached_property
     def controls(self) -> dict[str, int]:
-        """Each control token by its marker."""
+        """Each control token, by its marker."""
         return {self.vocab.text(token): token for token in sorted(self.vocab.control | self.vocab.unknown)}
 
     @functools.cached_property
@@ -64,7 +65,7 @@ class Encoder:
         source = (self._tool_source if with_tools else None) or self.source
         if not source:
             raise TemplateError(
-                "this model has no chat template; give it one with chat_template=, or pass text"
+                worded("this model has no chat template; give it one with `chat_template=`, or pass text")
             )
         if source not in self._compiled:
             ids = {name: self.vocab.special[name] for name in ("bos", "eos", "pad", "sep", "mask")}
@@ -80,19 +81,19 @@ class Encoder:
         return list(markers.split(markers.flag(trusted)))
 
     def raw(self, text: str) -> list[int]:
-        """The start of a text, in which markers are control tokens."""
+        """Tokenize the start of a text, in which markers are control tokens."""
         tokens = self.vocab.tokenize(text, True, True)
         if self.vocab.add_eos and tokens[-1:] == [self.vocab.special["eos"]]:
             del tokens[-1]  # it would tell the model that the text is over
         return tokens if text else []
 
     def following(self, text: str) -> list[int]:
-        """Users' text in the middle of a text, where no space may be added."""
+        """Tokenize users' text in the middle of a text, where no space may be added."""
         tokens = self.vocab.continuation(text.encode())
         return tokens if self._reserved.isdisjoint(tokens) else self.vocab.plain(text, self._reserved)
 
     def encode(self, pieces: Pieces, media: Sequence[Medium] = ()) -> list[int]:
-        """The template's markers become control tokens, and nothing else can."""
+        """Tokenize a rendering. The template's markers become control tokens, and nothing else can."""
         tokens: list[int] = []
         for text, marker in pieces:
             control = None if marker is None else self._markers[marker]
@@ -112,9 +113,13 @@ class Encoder:
         return self.vocab.plain(text, self._reserved) if text else []
 
     def medium(self, medium: Medium) -> list[int]:
-        """Raises `ValueError`."""
+        """Lay a medium out as tokens. Raises `ValueError`."""
         if not self.projection:
-            why = "this model has no projector, and takes only text; see mmproj=" if has_mtmd() else NO_MTMD
+            why = (
+                worded("this model has no projector, and takes only text; see `mmproj=`")
+                if has_mtmd()
+                else NO_MTMD
+            )
             raise ValueError(f"{medium.name} cannot be used: {why}")
         return self.projection.tokens(medium)
 

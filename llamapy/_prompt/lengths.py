@@ -30,14 +30,14 @@ def _counts(vocab: VocabHandle, texts: Sequence[str]) -> Iterator[tuple[int, int
 
 
 def enough_of(vocab: VocabHandle, text: str, limit: int) -> str:
-    """The text, or a start of it that already has more than `limit` tokens."""
+    """Return the text, or a start of it that already has more than `limit` tokens."""
     if len(text) <= _SLICE + _SURELY_CHEAP * limit:
         return text
     return text[: next((length for length, count in _counts(vocab, [text]) if count > limit), None)]
 
 
 def refuse_if_far_too_long(vocab: VocabHandle, texts: Sequence[str], limit: int) -> None:
-    """Raises `ContextFullError`, with an estimate of the whole length."""
+    """Refuse texts that are far too long, with an estimate of their length. Raises `ContextFullError`."""
     length = sum(map(len, texts))
     if length <= _SLICE + _SURELY_CHEAP * limit:
         return

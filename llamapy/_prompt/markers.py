@@ -28,7 +28,7 @@ def length(value: Any) -> int:
 
 
 def cut(value: Any, start: Any, stop: Any, step: Any) -> Any:
-    """A slice, in which flags take up no place."""
+    """Take a slice, in which flags take up no place."""
     if isinstance(value, str) and _FLAGS.search(value):
         return "".join(_CHARACTER.findall(value)[start:stop:step])
     return value[start:stop:step]
@@ -60,7 +60,7 @@ class Markers:
         return self._before_role.sub(f"{_BEFORE_ROLE}\\g<0>", literal)
 
     def split(self, flagged: str) -> Iterator[tuple[str, str | None]]:
-        """Each stretch of plain text, with the marker that follows it. The last has none."""
+        """Yield each stretch of plain text, with the marker that follows it. The last has none."""
         start = 0
         for match in self._trusted.finditer(flagged):
             if (marker := match[1] or match[2]) in self._known:

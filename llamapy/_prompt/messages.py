@@ -57,12 +57,15 @@ def text_of(content: str | list[dict[str, Any]]) -> str:
 
 
 def joined(*contents: str | list[dict[str, Any]]) -> str:
-    """Several contents as the paragraphs of one."""
+    """Join several contents as the paragraphs of one."""
     return "\n\n".join(filter(None, map(text_of, contents)))
 
 
 def short_id(seed: object) -> str:
-    """Nine letters and digits, which every template accepts. The same on each turn, for the cache's sake."""
+    """Make an id of nine letters and digits, which every template accepts.
+
+    It is the same on each turn, for the cache's sake.
+    """
     return hashlib.sha256(str(seed).encode()).hexdigest()[:9]
 
 
@@ -80,7 +83,7 @@ def _without_media(message: Any, index: int, media: list[Medium], slots: dict[tu
 
 
 def _result(value: object, name: str) -> Any:
-    """What a tool has returned, such as a date or a pydantic model, as JSON data."""
+    """Turn what a tool has returned, such as a date or a pydantic model, into JSON data."""
     with suppress(TypeError):
         return plain(name, value, MAX_OUTPUT)
     import pydantic_core
@@ -127,7 +130,10 @@ def _content(content: Any, role: str, name: str) -> Any:
 
 
 def _is_typed_parts(content: Any) -> bool:
-    """A tool's result can be any list, so only the types of content parts tell that it is those."""
+    """Tell whether a list holds content parts.
+
+    A tool's result can be any list, so only the types of content parts tell that it is those.
+    """
     kinds = ("text", *parts.KINDS)
     return (
         isinstance(content, list | tuple)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import ContextFullError, TemplateError
 from .._util.options import text, texts
+from .._util.wording import worded
 from .encoder import Encoder
 from .lengths import enough_of
 
@@ -15,23 +16,23 @@ _SLOT = re.compile(r"\{(query|document)\}")
 
 
 class Passages:
-    """Markers stay text.
+    """Tokenizes texts to embed or rank, each text or query after the model's `prompt`. Markers stay text.
 
     The methods raise `ContextFullError` past `limit` tokens, or `truncate` at `cut_at`.
     """
 
-    def __init__(self, vocab: VocabHandle, limit: int, cut_at: int) -> None:
-        self._vocab, self._limit, self._cut_at = vocab, limit, cut_at
+    def __init__(self, vocab: VocabHandle, limit: int, cut_at: int, prompt: str) -> None:
+        self._vocab, self._limit, self._cut_at, self._prompt = vocab, limit, cut_at, prompt
 
     def single(self, given: str | Iterable[str], truncate: bool) -> list[list[int]]:
-        whole = (self._tokens(each) for each in texts("a text", given))
+        whole = (self._tokens(self._prompt + each) for each in texts("a text", given))
         return [self._cut(tokens, index, truncate) for index, tokens in enumerate(whole)]
 
     def pairs(
         self, query: str, documents: str | Iterable[str], truncate: bool
     ) -> tuple[list[list[int]], int]:
-        """Also returns where each document starts. Only documents are truncated."""
-        first = self._query(text("the query", query))
+        """Tokenize each pair, and say where its document starts. Only documents are truncated."""
+        first = self._query(self._prompt + text("the query", query))
         limit = self._cut_at if truncate else self._limit
         if len(first) + 2 > limit:
             raise ContextFullError(f"the query has {len(first)} tokens, but a pair may have {limit}")
@@ -61,17 +62,21 @@ class Passages:
 
 
 def _too_long(index: int, n_tokens: int, limit: int) -> ContextFullError:
-    """A far longer text is not tokenized to its end, so the count is then a lower bound."""
+    """Make the error for a long text.
+
+    A far longer text is not tokenized to its end, so the count is then a lower bound.
+    """
     count = f"{n_tokens}{' or more' if n_tokens > 2 * limit else ''}"
     return ContextFullError(
-        f"text {index} has {count} tokens, but the limit is {limit}; truncate=True cuts it"
+        worded("text {} has {} tokens, but the limit is {}; `truncate=True` cuts it", index, count, limit)
     )
 
 
 class PromptedPairs:
-    """For a reranker that is a language model, whose template asks whether a {document} answers a {query}.
+    """Tokenizes pairs for a reranker that is a language model.
 
-    Only the template can write a marker. The limits are as for `Passages`.
+    Its template asks whether a {document} answers a {query}, and only that can write a marker. The limits
+    are as for `Passages`.
     """
 
     def __init__(self, vocab: VocabHandle, template: str, limit: int, cut_at: int) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 
 from .._reply.spec import ReplySpec
 from .._util.options import text
+from .._util.prefixes import common_prefix
+from .._util.wording import worded
 from .chat import Chat, Fitted
 from .encoder import Encoder
 from .lengths import check_fits, refuse_if_far_too_long
@@ -38,7 +40,10 @@ class Room:
 
 @dataclass(frozen=True)
 class Prepared:
-    """`n_keep` leading tokens stay when the context shifts."""
+    """A prompt's tokens, and what its reply may hold.
+
+    `n_keep` leading tokens stay when the context shifts.
+    """
 
     tokens: list[int]
     n_keep: int | None
@@ -47,7 +52,7 @@ class Prepared:
 
 
 def read(encoder: Encoder, prompt: Prompt, first: bool = True) -> list[int] | Chat:
-    """Checked tokens, or a chat still to be rendered. Unless `first`, they follow other tokens."""
+    """Return checked tokens, or a chat still to be rendered. Unless `first`, they follow other tokens."""
     if isinstance(prompt, Checked):
         return list(prompt)
     if isinstance(prompt, str):
@@ -62,8 +67,28 @@ def read(encoder: Encoder, prompt: Prompt, first: bool = True) -> list[int] | Ch
     return encoder.vocab.check_all(items)
 
 
-def read_choice(encoder: Encoder, choice: str | Tokens, in_chat: bool) -> list[int]:
-    """The tokens of a continuation. In a chat, its text stays text."""
+def read_choices(
+    encoder: Encoder, prompt: Prompt, choices: Iterable[str | Tokens]
+) -> tuple[list[int], list[list[int]]]:
+    """Tokenize a prompt and its continuations, as the tokens that all share and the rest of each.
+
+    A token can span the cut between two texts, and a model knows only that spelling. So they are joined.
+    """
+    content, choices = read(encoder, prompt), list(choices)
+    tokens = content.tokens() if isinstance(content, Chat) else content
+    apart = [_read_choice(encoder, choice, isinstance(content, Chat)) for choice in choices]
+    if not (isinstance(prompt, str) and choices and all(apart)):
+        return tokens, apart
+    wholes = [
+        encoder.raw(prompt + choice) if isinstance(choice, str) else tokens + ending
+        for choice, ending in zip(choices, apart, strict=True)
+    ]
+    n_shared = min(min(common_prefix(tokens, whole), len(whole) - 1) for whole in wholes)
+    return (tokens[:n_shared], [whole[n_shared:] for whole in wholes]) if n_shared else (tokens, apart)
+
+
+def _read_choice(encoder: Encoder, choice: str | Tokens, in_chat: bool) -> list[int]:
+    """Tokenize a continuation by itself. In a chat, its text stays text."""
     if not isinstance(choice, str):
         return encoder.vocab.check_all(choice.tolist() if isinstance(choice, np.ndarray) else choice)
     if in_chat:
@@ -72,7 +97,11 @@ def read_choice(encoder: Encoder, choice: str | Tokens, in_chat: bool) -> list[i
 
 
 def prepare(encoder: Encoder, prompt: Prompt, options: PromptOptions, room: Room, forces: bool) -> Prepared:
-    """`forces` is as for `Guidance`. Raises `ContextFullError`, `TemplateError` and `GrammarError`."""
+    """Tokenize a prompt, and plan its reply.
+
+    With `forces`, tokens that are the only choice are not sampled. Raises `ContextFullError`, `TemplateError`
+    and `GrammarError`.
+    """
     shifts = room.for_reply is not None
     if isinstance(prompt, str) and not shifts:
         refuse_if_far_too_long(encoder.vocab, [prompt], room.limit)
@@ -84,9 +113,9 @@ def prepare(encoder: Encoder, prompt: Prompt, options: PromptOptions, room: Room
             options["tools"], options["template_vars"], options["prefill"], options["reasoning_effort"]
         )
     elif given := [name for name in _FOR_CHATS if options.get(name)]:
-        raise ValueError(f"{given[0]} needs a prompt of messages, for the template to render")
+        raise ValueError(worded("`{}` needs a prompt of messages, for the template to render", given[0]))
     elif given := [name for name in _FOR_REASONING if options.get(name) is not None]:
-        raise ValueError(f"{given[0]} needs a prompt of messages: a raw reply has no reasoning")
+        raise ValueError(worded("`{}` needs a prompt of messages: a raw reply has no reasoning", given[0]))
     tokens, n_keep, n_dropped = _fitted(encoder, content, room)
     if not tokens:
         raise ValueError("the prompt is empty")

@@ -17,6 +17,7 @@ from .._reply.planning import Answer, Demands, guidance
 from .._reply.spec import ReplyOptions, ReplySpec, SchemaOption
 from .._util.errors import GrammarError, TemplateError
 from .._util.options import Option, texts
+from .._util.wording import worded
 from .chat import Chat
 from .encoder import Encoder
 from .formats.learn_thinking import Effort
@@ -52,20 +53,20 @@ class PromptOptions(ChatOptions, ReplyOptions, SchemaOption, total=False):
 def reply_spec(
     encoder: Encoder, chat: Chat | None, tokens: list[int], options: PromptOptions, forces: bool
 ) -> ReplySpec:
-    """Raises `ValueError` and `GrammarError`."""
+    """Plan a reply from its request's options. Raises `ValueError` and `GrammarError`."""
     choice = options["tool_choice"]
     offered, must_call = _tool_choice(chat.tools if chat else [], choice)
     has_unread_calls = bool(chat and offered and not chat.form.calls)
     if has_unread_calls:
         if must_call:
-            raise TemplateError(f"tool_choice cannot be honoured: {_UNREAD}")
+            raise TemplateError(worded("`tool_choice` cannot be honoured: {}", _UNREAD))
         warnings.warn(f"{_UNREAD}, so they will stay in the reply's text", stacklevel=2)
         offered = []
     given = [name for name in _CONSTRAINTS if options.get(name) is not None]
     if offered and given != ["schema"]:
         given.append("tools")
     if len(given) > 1:
-        raise ValueError(f"{given[0]} and {given[1]} each decide the form of the reply; give only one")
+        raise ValueError(worded("`{}` and `{}` each decide the form of the reply; give only one", *given))
     schema = None if options["schema"] is None else Schema(options["schema"])
     answer = _answer(encoder, options, schema)
     prefill = chat.prefill if chat else ""
@@ -91,9 +92,9 @@ def reply_spec(
         drop_space=bool(chat) and not is_held and start in ("header", "answer") and encoder.vocab.adds_space,
     )
     budget = options["reasoning_budget"]
-    demands = Demands(
-        answer, must_call, chat.reasoning_budget if chat and budget is None else budget, prefill
-    )
+    if chat and (budget is None or chat.reasoning_budget == 0):  # a budget never turns thinking on
+        budget = chat.reasoning_budget
+    demands = Demands(answer, must_call, budget, prefill)
     try:
         return ReplySpec(syntax, guidance(lambda: encoder.lexicon, syntax, demands, forces), schema)
     except GrammarError as error:
@@ -114,7 +115,7 @@ def _answer(encoder: Encoder, options: PromptOptions, schema: Schema | None) -> 
 def _tool_choice(
     tools: list[dict[str, Any]], choice: str | Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], bool]:
-    """The tools that the reply may call, and whether it must."""
+    """Return the tools that the reply may call, and whether it must."""
     if choice in ("auto", "none"):
         return tools if choice == "auto" else [], False
     names = [tool["function"]["name"] for tool in tools]
@@ -122,15 +123,17 @@ def _tool_choice(
     if isinstance(choice, Mapping) and _is_list(choice):
         allowed = choice.get("allowed_tools", choice)
         if not isinstance(allowed, Mapping) or allowed.get("mode") not in ("auto", "required"):
-            raise ValueError('tool_choice needs the mode "auto" or "required" beside its allowed tools')
+            raise ValueError(
+                worded('`tool_choice` needs the mode "auto" or "required" beside its allowed tools')
+            )
         wanted, must_call = list(map(_name, allowed.get("tools") or ())), allowed["mode"] == "required"
     if (must_call and not wanted) or not all(name in names for name in wanted):
-        raise ValueError(f"tool_choice is {choice!r}, but the tools are {names}")
+        raise ValueError(worded("`tool_choice` is {!r}, but the tools are {}", choice, names))
     return [tool for tool in tools if tool["function"]["name"] in wanted], must_call
 
 
 def _is_list(choice: str | Mapping[str, Any]) -> bool:
-    """Whether it allows some of the tools, as OpenAI writes that. The prompt still shows them all."""
+    """Tell whether it allows some of the tools, as OpenAI writes that. The prompt still shows them all."""
     return isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"
 
 

@@ -76,7 +76,10 @@ def _tojson(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own escapes HTML and sorts keys, which is not what models were trained on."""
+    """Write JSON as transformers does.
+
+    Jinja's own escapes HTML and sorts keys, which is not what models were trained on.
+    """
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -96,7 +99,7 @@ class _Sandbox(SandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**"])
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """A template may change the lists and dicts that it made, and none that it was given."""
+        """Let a template change the lists and dicts that it made, and none that it was given."""
         changes_given = modifies_known_mutable(obj, attr) and id(obj) in _given_ids.get()()
         return not changes_given and super().is_safe_attribute(obj, attr, value)
 
@@ -178,7 +181,7 @@ Renderer = Callable[[Mapping[str, Any], datetime, int], str]
 
 
 def compile_template(source: str, markers: Markers | None) -> Renderer:
-    """With `markers`, the output has the template's own flagged. Both steps raise `TemplateError`."""
+    """Compile a template, which with `markers` flags its own. That and rendering raise `TemplateError`."""
     environment = _environment()
     try:
         tree = _Rewrite(markers).visit(environment.parse(source))

@@ -9,6 +9,7 @@ from typing import Any
 from .._util.errors import TemplateError
 from .._util.files import StrPath, user_path
 from .._util.plain_data import plain
+from .._util.wording import worded
 from .markers import Markers, unflag
 from .messages import Messages
 from .sandbox import MAX_OUTPUT, MAX_STEPS, compile_template
@@ -19,11 +20,12 @@ _RESERVED = ("messages", "tools", "bos_token", "eos_token", "raise_exception", "
 
 
 def template_source(given: StrPath | None) -> str | None:
-    """A user's template, as Jinja or as the path of a file. Raises `TemplateError` and `OSError`."""
+    """Read a user's template, as Jinja or as the path of a file. Raises `TemplateError` and `OSError`."""
     if given is None:
         return None
+    what: str
     if isinstance(given, str):
-        source, what = given, f"chat_template={given[:80]!r}"
+        source, what = given, worded("`chat_template={!r}`", given[:80])
     else:
         path = user_path(given)
         try:
@@ -32,13 +34,15 @@ def template_source(given: StrPath | None) -> str | None:
             raise TemplateError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if source and "{{" not in source and "{%" not in source:
         raise TemplateError(
-            f"{what} renders no message. Give a template's Jinja source, or its file as a pathlib.Path."
+            worded(
+                "{} renders no message. Give a template's Jinja source, or its file as a pathlib.Path.", what
+            )
         )
     return source
 
 
 class ChatTemplate:
-    """Raises `TemplateError`. `special` holds variables such as `bos_token`."""
+    """Renders one Jinja template. `special` holds variables such as `bos_token`. Raises `TemplateError`."""
 
     def __init__(self, source: str, markers: Markers, special: Mapping[str, str]) -> None:
         self.source, self.flag = source, markers.flag
@@ -50,7 +54,7 @@ class ChatTemplate:
         """Render messages that are in the template's own style, ready for the assistant's reply."""
         extra = plain("template_vars", variables or {}, MAX_OUTPUT)
         if reserved := extra.keys() & _RESERVED:
-            raise ValueError(f"template_vars cannot set {reserved.pop()}")
+            raise ValueError(worded("`template_vars` cannot set {}", reserved.pop()))
         data, now = _variables(messages, tools, extra), datetime.now()
         flagged = self._flagged(self._flagged_special | data, now, MAX_STEPS)
         if unflag(flagged) != unflag(self._plain({**self._special, **data}, now, MAX_STEPS)):
@@ -62,7 +66,7 @@ class ChatTemplate:
     def try_render(
         self, messages: Messages, tools: object, variables: Mapping[str, Any], max_steps: int
     ) -> Pieces | None:
-        """For messages of our own. None if the template refuses them."""
+        """Render messages of our own, or return None if the template refuses them."""
         data = self._flagged_special | _variables(messages, tools, variables)
         try:
             return list(self._markers.split(self._flagged(data, datetime.now(), max_steps)))

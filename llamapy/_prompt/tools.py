@@ -19,7 +19,7 @@ _NOT_FOR_MODELS = {"outputSchema", "annotations", "icons", "execution", "_meta",
 
 
 def definitions(tools: Iterable[Tool]) -> list[dict[str, Any]]:
-    """Tools in OpenAI's form. Raises `TypeError` and `ValueError`."""
+    """Put tools into OpenAI's form. Raises `TypeError` and `ValueError`."""
     if isinstance(tools, str | Mapping):
         raise TypeError(f"tools must be a list, not {type(tools).__name__}")
     found: list[dict[str, Any]] = plain("tools", [_define(tool) for tool in tools], MAX_SCHEMA)
@@ -45,7 +45,7 @@ def _define(tool: Tool) -> Mapping[str, Any]:
 
 
 def _function(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With a description and the properties of its parameters, since many templates fail without them."""
+    """Give a function a description and properties, since many templates fail without them."""
     function = {
         key: value for key, value in given.items() if value is not None and key not in _NOT_FOR_MODELS
     }
@@ -62,7 +62,7 @@ def _function(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _described(function: Callable[..., Any]) -> dict[str, Any]:
-    """The descriptions of the parameters move from the docstring to the schema."""
+    """Move the descriptions of the parameters from the docstring to the schema."""
     import docstring_parser
 
     from .._grammar.schemas import type_schema

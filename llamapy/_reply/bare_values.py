@@ -69,7 +69,7 @@ class BareValueReader:
         self._emit(json.dumps(text if is_text else value, ensure_ascii=False))
 
     def _opens(self, tags: Tags, after: str, may_be_string: bool) -> Reading[bool]:
-        """Whether a container in these tags comes next.
+        """Tell whether a container in these tags comes next.
 
         Nothing at all is an empty one, or an empty string.
         """
@@ -108,7 +108,10 @@ class BareValueReader:
             raise Unreadable
 
     def _wrapped(self, wrapper: Tags, after: str, sink: Sink) -> Reading[None]:
-        """A string that holds the wrapper's closer may be cut there into two wrapped parts."""
+        """Read a string inside its wrapper.
+
+        A string that holds the wrapper's closer may be cut there into two wrapped parts.
+        """
         cursor = self._cursor
         cursor.skip(len(wrapper.opener))
         while (yield from cursor.until([wrapper.closer], sink)):

@@ -21,7 +21,7 @@ OnArguments = Callable[[ToolCall, str], None]
 
 
 class CallReader:
-    """`tools` has each one's parameters, by its name."""
+    """Parses the calls of a reply. `tools` has each one's parameters, by its name."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class CallReader:
         return bool(self._json)
 
     def read(self) -> Reading[ToolCall]:
-        """Raises `Unreadable`."""
+        """Read a section of calls. Raises `Unreadable`."""
         *parts, closing = SLOT.split(self._form.shape)
         for part in parts:
             if part == ARGUMENTS:
@@ -103,7 +103,7 @@ class CallReader:
         self._emit("}")
 
     def _pair(self, pairs: Pairs) -> Reading[Pairs]:
-        """Returns the form as it is for this pair's key."""
+        """Read one key and its value, and return the form as it is for that key."""
         cursor = self._cursor
         key = yield from read_key(cursor, pairs.lead)
         pairs = pairs.for_key(key)

@@ -43,7 +43,7 @@ class ToolCall:
         return asyncio.run(result)
 
     async def arun(self, tools: Iterable[object]) -> Any:
-        """`run` for asyncio. It awaits an `async def` function, and runs any other on a thread."""
+        """Run the call under asyncio. It awaits an `async def` function, and runs any other on a thread."""
         import asyncio
 
         result = await asyncio.to_thread(self._call, tools)

@@ -51,7 +51,7 @@ class Cursor:
         self._mark, self._kept = self._at, []
 
     def unmark(self) -> str:
-        """Returns what has been read since the mark."""
+        """Return what has been read since the mark."""
         read = "".join(self._kept) + self._text[self._mark : self._at]
         self._mark, self._kept = None, []
         return read
@@ -64,13 +64,13 @@ class Cursor:
             self._text, self._at = text + self.rest, 0
 
     def peek(self, offset: int = 0) -> Reading[str]:
-        """The character so far ahead, or "" past the end."""
+        """Return the character so far ahead, or "" past the end."""
         while self._at + offset >= len(self._text) and not self.ended:
             yield
         return self._text[self._at + offset : self._at + offset + 1]
 
     def ahead(self, literal: str, or_end: bool = False) -> Reading[int | None]:
-        """The length of `literal` as it comes next, with any white space, or None if it does not."""
+        """Return the length of `literal` as it comes next, with any white space, or None if it does not."""
         offset = 0
         for wanted in "".join(literal.split()):
             while (found := (yield from self.peek(offset))).isspace():
@@ -85,7 +85,7 @@ class Cursor:
         return offset
 
     def starts_with(self, literal: str) -> Reading[bool]:
-        """Whether exactly `literal` comes next."""
+        """Tell whether exactly `literal` comes next."""
         for offset, wanted in enumerate(literal):
             if (yield from self.peek(offset)) != wanted:
                 return False
@@ -119,7 +119,7 @@ class Cursor:
             yield
 
     def skip_space(self) -> Reading[str]:
-        """Returns the character after it, which is not passed."""
+        """Skip white space, and return the character after it, which is not passed."""
         yield from self.run(_SPACE)
         return (yield from self.peek())
 
@@ -141,7 +141,7 @@ class Cursor:
 
 
 def read_whole(reading: Reading[_T]) -> _T:
-    """The result of a reader whose cursor has ended, so that it never waits."""
+    """Return the result of a reader whose cursor has ended, so that it never waits."""
     try:
         next(reading)
     except StopIteration as stop:

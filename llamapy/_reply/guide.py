@@ -17,7 +17,10 @@ from .parser import ReplyParser, Syntax
 
 @dataclass(frozen=True)
 class Guidance:
-    """With `forces`, tokens that are the only choice are added without being sampled."""
+    """The grammars that steer one request's replies.
+
+    With `forces`, tokens that are the only choice are added without being sampled.
+    """
 
     lexicon: Lexicon
     syntax: Syntax
@@ -27,6 +30,7 @@ class Guidance:
     on_opening: Grammar | None = None
     after_budget: Grammar | None = None  # in place of `on_opening`, once no thought is allowed
     reasoning_budget: int | None = None
+    relaxed_tools: frozenset[str] = frozenset()  # whose calls may fit the grammar, and not their parameters
 
 
 class Guide:
@@ -52,13 +56,13 @@ class Guide:
         self.opening = self.advance(None)
 
     def mask(self) -> bytes | None:
-        """One bit for each token that may come next, or None if any may."""
+        """Return one bit for each token that may come next, or None if any may."""
         if self._queue:
             return self._lexicon.only(self._queue[0])
         return self.constraint.mask() if self.constraint else None
 
     def n_free(self, most: int) -> int:
-        """How many tokens, from 1 to `most`, may be sampled before the guide must see them.
+        """Say how many tokens, from 1 to `most`, may be sampled before the guide must see them.
 
         That holds only until the text has one of the syntax's `markers`.
         """
@@ -128,7 +132,7 @@ class Guide:
         self._is_closing = True
 
     def _respaced(self, text: str) -> str:
-        """The start of a section with the template's white space, since one token can hold other."""
+        """Give the start of a section the template's white space, since one token can hold other."""
         bare = "".join(text.split())
         for form in self._guidance.syntax.form.calls:
             ends = [index + 1 for index, character in enumerate(form.opening) if not character.isspace()]

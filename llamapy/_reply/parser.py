@@ -9,6 +9,7 @@ from typing import Literal
 
 from .._grammar.form import CallForm, Format, Thought
 from .._grammar.schemas.subschemas import Json
+from .._util.wording import worded
 from .call_reader import CallReader
 from .calls import ToolCall
 from .cursor import Cursor, Reading, Sink, Unreadable
@@ -35,7 +36,9 @@ class Syntax:
 
     def __post_init__(self) -> None:
         if len(self.stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops):
-            raise ValueError(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
+            raise ValueError(
+                worded("`stop` takes up to {} strings of 1 to {} characters", MAX_STOPS, MAX_STOP_LENGTH)
+            )
 
     @property
     def markers(self) -> list[str]:
@@ -83,7 +86,7 @@ class ReplyParser:
         self._advance(text)
 
     def plain(self, piece: bytes, token: int) -> str | None:
-        """The quick way, in place of `feed` and `take`: a token's text, if it is no more than that."""
+        """Return a token's text if it is no more than that, which is quicker than `feed` and `take`."""
         if not self._is_idle or token in self._syntax.control or token in self._form.symbols.by_token:
             return None
         if piece.isascii() and not self._parts.may_stop(text := piece.decode()):
@@ -91,7 +94,7 @@ class ReplyParser:
         return None
 
     def take(self) -> Fragment:
-        """The text, the reasoning and the parts of calls that have become certain since the last call."""
+        """Return the text, reasoning and parts of calls that have become certain since the last call."""
         is_settled = self._is_plain and not (self.stopped or self._drop_space or self.half_character)
         self._is_idle = is_settled and self._parts.holds_nothing
         return self._parts.take()
@@ -110,7 +113,10 @@ class ReplyParser:
         return self._parts.finish()
 
     def close(self) -> None:
-        """Its owner must call this or `finish`: a waiting generator and its parser hold each other."""
+        """Stop parsing.
+
+        Its owner must call this or `finish`: a waiting generator and its parser hold each other.
+        """
         self._reading.close()
 
     @property
@@ -124,7 +130,7 @@ class ReplyParser:
         return self._is_plain or (self._is_in_run and not self._cursor.rest)
 
     def take_opening(self) -> str | None:
-        """If the last token opened a section of calls, or a message that may be one: its text so far."""
+        """Return the start of any section of calls, or message that may be one, just opened."""
         opening, self._opening = self._opening, None
         return opening
 
@@ -175,7 +181,10 @@ class ReplyParser:
             yield from self._cursor.skip_space()
 
     def _thought(self) -> Reading[Place | None]:
-        """A call in a thought counts only if the model ends its reply without closing the thought."""
+        """Parse a thought.
+
+        A call in a thought counts only if the model ends its reply without closing the thought.
+        """
         cursor, thought = self._cursor, self._form.thought
         assert thought
         self.in_thought = True
@@ -271,7 +280,7 @@ class ReplyParser:
         return True
 
     def _next_section(self) -> Reading[bool]:
-        """Forms that have no trigger are looked for after a call too."""
+        """Find the next section of calls. Forms that have no trigger are looked for after a call too."""
         for form in self._forms:
             if not form.trigger and (yield from self._cursor.ahead(form.between + form.opening)):
                 between = self._cursor.skip((yield from self._cursor.ahead(form.between)) or 0)

@@ -48,7 +48,7 @@ class Parts:
         return any(marker in stop for stop in self._stops)
 
     def show_markers(self) -> None:
-        """A call could not be read, so even its control tokens stay in the text."""
+        """Keep even control tokens in the text, since a call could not be read."""
         self._spellings = self._symbols.spellings
 
     def begin_thought(self) -> None:
@@ -63,7 +63,7 @@ class Parts:
             self._text_trimmer.begin_paragraph()
 
     def say(self, text: str) -> None:
-        """Raises `Stopped`."""
+        """Add text to the reply. Raises `Stopped`."""
         if not text.isascii():
             text = text.translate(self._spellings)
         text, stop, _ = self._scanner.feed(text)
@@ -72,7 +72,7 @@ class Parts:
             raise Stopped(stop)
 
     def drop_space(self) -> None:
-        """The white space at the end of the text so far was the format's."""
+        """Drop the white space at the end of the text so far, which was the format's."""
         self._add_text(self._scanner.flush())
         self._text_trimmer.flush()
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .._grammar.calls import call_rules
+from .._grammar.calls.call_rules import ToolSchemas
 from .._grammar.calls.spacing import exactly
 from .._grammar.constraint import Grammar, Lexicon
 from .._grammar.form import Format
 from .._grammar.rules import ANY_TEXT, GAP, LINE_BREAKS, Rules
-from .._grammar.schemas.subschemas import Json
 from .._util.errors import GrammarError
 from .guide import Guidance
 from .parser import Syntax
@@ -33,7 +33,7 @@ class Demands:
 def guidance(
     lexicon: Callable[[], Lexicon], syntax: Syntax, demands: Demands, forces: bool
 ) -> Guidance | None:
-    """None for a reply that is free. Raises `GrammarError`."""
+    """Plan how to steer a reply, or return None for one that is free. Raises `GrammarError`."""
     budget = (
         demands.reasoning_budget if syntax.form.thought and syntax.start in ("header", "thought") else None
     )
@@ -49,16 +49,17 @@ def guidance(
 
 
 @functools.lru_cache(maxsize=8)  # agents send the same tools on each turn
-def _enforceable(tools: str) -> dict[str, Json]:
+def _enforceable(tools: str) -> ToolSchemas:
     return call_rules.enforceable(json.loads(tools))
 
 
 @functools.lru_cache(maxsize=8)
-def _loosened(tools: str, form: Format) -> dict[str, Json]:
+def _loosened(tools: str, form: Format) -> ToolSchemas:
     return call_rules.loosened(_enforceable(tools), form)
 
 
-def _with_grammars(unheld: Guidance, demands: Demands, tools: dict[str, Json]) -> Guidance:
+def _with_grammars(unheld: Guidance, demands: Demands, schemas: ToolSchemas) -> Guidance:
+    unheld, tools = replace(unheld, relaxed_tools=schemas.relaxed), schemas.enforced
     syntax, form = unheld.syntax, unheld.syntax.form
     rules = Rules(form.symbols)
     is_whole = bool(demands.answer or demands.must_call)
@@ -93,7 +94,7 @@ def _with_grammars(unheld: Guidance, demands: Demands, tools: dict[str, Json]) -
 
 
 def _whole_reply(rules: Rules, syntax: Syntax, answer: str | None, calls: str | None) -> str:
-    """Any thought, and then the answer or the calls."""
+    """Write the rule for any thought, and then the answer or the calls."""
     form, thought = syntax.form, syntax.form.thought
     if syntax.start == "text":
         return answer or calls or ""
@@ -116,6 +117,6 @@ def _whole_reply(rules: Rules, syntax: Syntax, answer: str | None, calls: str | 
 
 
 def _message_start(rules: Rules, form: Format, calls: str, may_think: bool) -> str:
-    """A header, or a whole call, where a reply is a row of messages."""
+    """Write the rule for a header, or a whole call, where a reply is a row of messages."""
     headers = [*form.text_openers, *([form.thought.opener] if form.thought and may_think else [])]
     return " | ".join([calls, *(exactly(rules, header) for header in headers)])

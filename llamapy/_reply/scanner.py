@@ -38,7 +38,7 @@ class Scanner:
 
 
 def possible_start(text: str, marker: str, at: int = 0) -> int:
-    """Where the text, from `at` on, ends in the beginning of the marker; or else its length."""
+    """Find where the text, from `at` on, ends in the beginning of the marker; or else its length."""
     start = max(at, len(text) - len(marker) + 1)
     while (start := text.find(marker[0], start)) >= 0:
         if marker.startswith(text[start:]):
@@ -56,7 +56,7 @@ class Trimmer:
         self._held: list[str] = []
 
     def begin_paragraph(self) -> None:
-        """If more text comes, one empty line will stand before it, in place of any other white space."""
+        """Have one empty line stand before any further text, in place of any other white space."""
         self._held = ["\n\n"] if self._has_text or not self._leading else []
         self._leading = True
 

@@ -1,14 +1,16 @@
 """The options that shape a reply, and what they come to."""
 
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from typing_extensions import TypedDict
 
-from .._grammar.schemas.schema import Schema
+from .._grammar.schemas.schema import Schema, UncheckableError, validate
 from .._util.options import Option
+from .calls import ToolCall
 from .guide import Guidance
 from .parser import Syntax
 
@@ -25,7 +27,7 @@ class ReplyOptions(TypedDict, total=False):
 
 
 class SchemaOption(TypedDict, total=False):
-    """Apart from the rest, so that a signature can give it the type of `parsed`."""
+    """The `schema` option, apart from the rest so that a signature can give it the type of `parsed`."""
 
     schema: Annotated[
         SchemaLike | None,
@@ -40,3 +42,13 @@ class ReplySpec:
     syntax: Syntax
     guidance: Guidance | None = None
     schema: Schema | None = None
+
+    def check_calls(self, calls: Iterable[ToolCall]) -> None:
+        """Check what the grammar could not enforce of the tools' parameters. Raises `ValueError`."""
+        for call in calls:
+            try:
+                if self.guidance and call.name in self.guidance.relaxed_tools:
+                    with suppress(UncheckableError):
+                        validate(call.arguments, self.syntax.tools[call.name])
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"the call of {call.name} is refused by its parameters: {error}") from None

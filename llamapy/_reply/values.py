@@ -21,7 +21,10 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
 class ValueReader:
-    """Its readers raise `Unreadable`. `spell` turns the markers inside a string back into text."""
+    """Parses the values of a call.
+
+    `spell` turns the markers inside a string back into text. Its methods raise `Unreadable`.
+    """
 
     def __init__(self, cursor: Cursor, notation: Notation, spell: Callable[[str], str], emit: Sink) -> None:
         self._cursor, self._notation, self._spell, self._emit = cursor, notation, spell, emit
@@ -40,7 +43,7 @@ class ValueReader:
         self._emit(json.dumps(self._spell(part), ensure_ascii=False)[1:-1])
 
     def spelled_by(self, text: str) -> Any:
-        """The value that this whole text spells, or else the text."""
+        """Return the value that this whole text spells, or else the text."""
         cursor, parts = Cursor(text, ended=True), list[str]()
         try:
             read_whole(ValueReader(cursor, self._notation, self._spell, parts.append).value())

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from .. import native
 from .._util.errors import Error, LoadError
-from . import log, process
+from .._util.wording import worded
+from . import log, lora_targets, process
 from .gguf_file import GgufFile
 from .handle import Handle, required
 from .model import ModelHandle
@@ -27,17 +28,29 @@ def _free(pointer: Pointer[native.llama_adapter_lora]) -> None:
         native.llama_adapter_lora_free(pointer)
 
 
+def _refuse_ignored(adapter: GgufFile) -> None:
+    """Raise `LoadError` if the adapter has a tensor that the engine would load and never apply."""
+    architecture = str(adapter.metadata.get("general.architecture"))
+    for name in adapter.tensors:
+        if lora_targets.is_ignored(architecture, role=name.partition(".weight")[0].rpartition(".")[2]):
+            raise LoadError(
+                f"cannot use the adapter {adapter.paths[0]}: llama.cpp would ignore its {name} on a "
+                f"{architecture} model. Merge it into its base, and convert that."
+            )
+
+
 class AdapterHandle(Handle[native.llama_adapter_lora]):
-    """Raises `FileNotFoundError` and `LoadError`."""
+    """Owns a native adapter. Raises `FileNotFoundError` and `LoadError`."""
 
     what = "adapter"
 
     def __init__(self, model: ModelHandle, path: Path) -> None:
         if model.options["vocab_only"]:
-            raise Error("this model was loaded with vocab_only=True, so it has no weights to adapt")
+            raise Error(worded("this model was loaded with `vocab_only=True`, so it has no weights to adapt"))
         if model.layout.gpus:
             process.claim_compute()
         file = GgufFile(path)
+        _refuse_ignored(file)
         weights = file.fingerprint() + file.digest
         with log.explained(LoadError, f"cannot load the adapter {path}"), process.loading(model.turn), _lock:
             keep = [model.pointer]  # freeing a model frees its adapters

@@ -80,7 +80,7 @@ class BatchHandle(Handle[native.llamapy_batch]):
 
     @property
     def goes_on(self) -> bool:
-        """After `sample`: no reply has ended, and nobody has asked for the burst to end."""
+        """Whether, after `sample`, no reply has ended and nobody has asked for the burst to end."""
         return self._burst.goes_on
 
     @property
@@ -89,12 +89,12 @@ class BatchHandle(Handle[native.llamapy_batch]):
         return self._burst.has_nan
 
     def cancel(self) -> None:
-        """From any thread: abort the evaluation under way, or else the next. Only the CPU notices."""
+        """Abort the evaluation under way, or else the next, from any thread. Only the CPU notices."""
         with suppress(ClosedError):
             native.llamapy_batch_cancel(self.pointer, True)
 
     def end_burst(self) -> None:
-        """From any thread: end the burst under way, or else the next, after its current step."""
+        """End the burst under way, or else the next, after its current step. Any thread may call this."""
         with suppress(ClosedError):
             native.llamapy_batch_end_burst(self.pointer)
 
@@ -182,7 +182,7 @@ class BatchHandle(Handle[native.llamapy_batch]):
         embeddings: NDArray[np.float32] | None = None,
         hidden: NDArray[np.float32] | None = None,
     ) -> list[list[int]] | None:
-        """`launch` and `sample`, for callers with nothing to do in between. None if it was cancelled."""
+        """Launch and sample, with nothing in between. The result is None if it was cancelled."""
         with self._context.turn, turns.computing:
             return self.sample(steps=steps) if self.launch(segments, abortable, embeddings, hidden) else None
 
@@ -202,14 +202,14 @@ class BatchHandle(Handle[native.llamapy_batch]):
             return self._is_done(status)
 
     def row(self, index: int) -> Pointer[ctypes.c_float]:
-        """The logits of the last step's token `index`, in place. They last until the next step."""
+        """Return the logits of the last step's token `index`, in place. They last until the next step."""
         row = native.llamapy_batch_logits(self.pointer, index)
         if not row:
             raise Error("llama.cpp produced no output for this input")
         return borrow(row, self.pointer)
 
     def logits(self, index: int) -> NDArray[np.float32]:
-        """A copy of those logits. Raises `NonFiniteError`."""
+        """Copy a row of logits. Raises `NonFiniteError`."""
         out = np.empty(self._context.n_vocab, np.float32)
         ctypes.memmove(out.ctypes.data, self.row(index), out.nbytes)
         if not out.max() < math.inf:
@@ -217,11 +217,11 @@ class BatchHandle(Handle[native.llamapy_batch]):
         return out
 
     def keep_hidden(self, of_outputs_only: bool) -> None:
-        """From now on, keep the hidden states that MTP layers read. Raises `Error` on an engine with none."""
+        """Keep the hidden states that MTP layers read, from now on. Raises `Error` on an engine with none."""
         native.llamapy_batch_keep_hidden(self.pointer, of_outputs_only)
 
     def hidden(self) -> NDArray[np.float32]:
-        """A copy of those: a row for each token that was launched, and then for each one of its burst."""
+        """Copy the hidden states: a row for each token launched, and then for each of its burst."""
         held, size = self.pointer, ctypes.c_size_t()
         rows = native.llamapy_batch_hidden(held, ctypes.pointer(size))
         out = np.empty(size.value, np.float32)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .. import native
 from .._util.errors import DeviceError, Error, as_lack_of_memory
 from .._util.options import integer
+from .._util.wording import worded
 from . import log, log_facts, process
 from .adapter import AdapterHandle
 from .handle import Handle, borrow, required
@@ -57,7 +58,7 @@ def with_more(memory: Mapping[str, Memory], device: str, more: Memory) -> dict[s
 
 
 def held_on(device: str) -> int:
-    """The bytes that this process's open contexts and their models hold on a device."""
+    """Return the bytes that this process's open contexts and their models hold on a device."""
     contexts = [each for each in process.open_items() if isinstance(each, ContextHandle) and each.weights]
     held = [(each.weights, each.memory.get(device, Memory())) for each in contexts if not each.closed]
     return sum({key: each.weights for key, each in held}.values()) + sum(
@@ -99,7 +100,7 @@ class ContextHandle(Handle[native.llama_context]):
         asked = params.flash_attn_type
         refused = log_facts.FLASH_ATTENTION_OFF.read(lines)
         if refused and asked == native.LLAMA_FLASH_ATTN_TYPE_ENABLED:
-            raise Error(f"flash_attn=True cannot be honoured: {refused[0][0]}")
+            raise Error(worded("`flash_attn=True` cannot be honoured: {}", refused[0][0]))
         self.flash_attn = asked != native.LLAMA_FLASH_ATTN_TYPE_DISABLED and not refused
 
         # The engine rounds the cache up, but the limit stays what was asked for.
@@ -158,7 +159,7 @@ class ContextHandle(Handle[native.llama_context]):
         return borrow(self._cache, self.pointer)
 
     def check_seq(self, seq: int) -> int:
-        """The engine aborts on a sequence id out of range."""
+        """Check a sequence id, since the engine aborts on one out of range."""
         return seq if 0 <= seq < self.n_seq_max else integer("a sequence id", seq, 0, self.n_seq_max - 1)
 
     def set_threads(self, count: int) -> None:
@@ -176,7 +177,7 @@ class ContextHandle(Handle[native.llama_context]):
         self._adapters[:] = held
 
     def pooled(self, seq: int, size: int) -> NDArray[np.float32]:
-        """A copy of a sequence's embedding, from the last batch."""
+        """Return a copy of a sequence's embedding, from the last batch."""
         out, held = np.empty(size, np.float32), self.pointer
         with self.turn:
             row = native.llama_get_embeddings_seq(held, self.check_seq(seq))
@@ -186,7 +187,7 @@ class ContextHandle(Handle[native.llama_context]):
         return out
 
     def token_embeddings(self, start: int, count: int, size: int) -> NDArray[np.float32]:
-        """A copy of the embeddings of these tokens of the last batch, in a context that does not pool."""
+        """Copy the embeddings of these tokens of the last batch, in a context that does not pool."""
         out, held = np.empty((count, size), np.float32), self.pointer
         with self.turn:
             for index, target in enumerate(out, start):
@@ -238,18 +239,21 @@ class ContextHandle(Handle[native.llama_context]):
         return self.import_state(target, self.export_state(source, True) or b"", length, is_checkpoint=True)
 
     def _settle(self, seq: int) -> bool:
-        """The engine only notes a step back, for the sequence's next batch, so a copy would miss it."""
+        """Carry out a sequence's pending step back.
+
+        The engine only notes a step back, for the sequence's next batch, so a copy would miss it.
+        """
         if seq not in self._stepped_back:
             return True
         self._stepped_back.remove(seq)
         return self._set_state(seq, self.export_state(seq, True) or b"", is_checkpoint=True)
 
     def length(self, seq: int) -> int:
-        """The position after the sequence's last."""
+        """Return the position after the sequence's last."""
         return native.llama_memory_seq_pos_max(self._memory, self.check_seq(seq)) + 1
 
     def window_start(self, seq: int) -> float:
-        """The oldest position whose cells a sliding window has not given to other tokens."""
+        """Return the oldest position whose cells a sliding window has not given to other tokens."""
         oldest = native.llama_memory_seq_pos_min(self._memory, self.check_seq(seq))
         return oldest if oldest >= 0 else math.inf
 
@@ -339,7 +343,7 @@ class ContextHandle(Handle[native.llama_context]):
 
     @contextmanager
     def _window_alone(self, seq: int) -> Iterator[None]:
-        """b9222 saves cells outside the window. Move them to a spare sequence while saving."""
+        """Move the cells outside the window to a spare sequence for now, or b9222 would save them."""
         start = max(0, self.length(seq) - self.window)
         spare = self.n_seq_max  # a shared cache takes ids up to the engine's own limit
         native.llama_memory_seq_cp(self._memory, seq, spare, 0, start)

@@ -9,6 +9,7 @@ from .. import native
 from .._util import host
 from .._util.errors import Error
 from .._util.options import Option, resolve
+from .._util.wording import worded
 from .model import ModelHandle, constant, constant_name
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"]
@@ -20,7 +21,12 @@ INITIAL_N_CTX = 4096  # of a context that grows, which the fit leaves room for o
 _INITIAL_ON_CPU = 1024  # where growing is cheap, and what is not taken is free for others
 MAX_N_CTX = 2**24
 SCORED_ROWS = 64  # rows of logits that a step may ask for, which bounds the memory of `score`
-TRUNCATION_KEY = "sentence_transformers.max_seq_length"  # in the metadata of our own conversions
+# In the metadata of our own conversions. Each prompt's key ends with its name.
+TRUNCATION_KEY = "sentence_transformers.max_seq_length"
+PROMPTS_KEY, DEFAULT_PROMPT_KEY = (
+    "sentence_transformers.prompts.",
+    "sentence_transformers.default_prompt_name",
+)
 _DEFAULT_N_SEQ, _DEFAULT_N_SEQ_ON_GPU = 8, 32
 _DEFAULT_N_UBATCH = 512
 _DEFAULT_TEXT = 2048
@@ -68,11 +74,12 @@ class CacheOptions(ComputeOptions, total=False):
         bool,
         Option(
             True,
-            "One cache for all sequences, which share prefixes. Or else each has n_ctx / n_seq_max tokens.",
+            "One cache for all sequences, which share prefixes. Or each has `n_ctx` / `n_seq_max` tokens.",
         ),
     ]
     swa_full: Annotated[
-        bool, Option(False, "Give sliding-window layers a cache of n_ctx tokens, and not just their windows.")
+        bool,
+        Option(False, "Give sliding-window layers a cache of `n_ctx` tokens, and not just their windows."),
     ]
     moe_cache_size: Annotated[
         int, Option(0, "Bytes of GPU memory that cache the experts kept in main memory.", 0, 2**50)
@@ -106,7 +113,7 @@ NO_ROLE = DraftRole()
 def _common(model: ModelHandle, options: ComputeOptions) -> Params:
     model.check_open()
     if model.options["vocab_only"]:
-        raise Error("this model was loaded with vocab_only=True, so it has no weights to run")
+        raise Error(worded("this model was loaded with `vocab_only=True`, so it has no weights to run"))
     if model.has_encoder and model.has_decoder:
         raise Error(f"encoder-decoder models such as {model.architecture} are not supported")
     params = native.llama_context_default_params()
@@ -133,7 +140,10 @@ def _n_ubatch(model: ModelHandle, options: CacheOptions) -> int:
 
 
 def _default_n_seq(model: ModelHandle, options: CacheOptions) -> int:
-    """A GPU takes more requests at little cost, unless each brings experts, state or a window of its own."""
+    """Choose how many requests run at once.
+
+    A GPU takes more requests at little cost, unless each brings experts, state or a window of its own.
+    """
     is_dense = not (model.has_experts or model.is_recurrent or model.is_hybrid or model.n_swa)
     is_cheap = is_dense and model.layout.n_gpu_layers and options["kv_unified"]
     return _DEFAULT_N_SEQ_ON_GPU if is_cheap else _DEFAULT_N_SEQ
@@ -164,7 +174,7 @@ def _initial_size(model: ModelHandle, options: CacheOptions) -> int:
 def for_generation(
     model: ModelHandle, options: CacheOptions, size: int | None = None, role: DraftRole = NO_ROLE
 ) -> Params:
-    """The parameters of a context that holds `size` tokens, by default those that it starts with.
+    """Return the parameters of a context that holds `size` tokens, by default those that it starts with.
 
     Raises `ValueError` for options that conflict, and `Error` for a model that cannot generate.
     """
@@ -182,8 +192,12 @@ def for_generation(
     params.n_seq_max = options["n_seq_max"] or min(_default_n_seq(model, options), params.n_ubatch)
     if params.n_seq_max > params.n_ubatch:
         raise ValueError(
-            f"n_seq_max={params.n_seq_max} needs n_ctx, n_batch and n_ubatch to be at least as large, "
-            f"but the smallest is {params.n_ubatch}"
+            worded(
+                "`n_seq_max={}` needs `n_ctx`, `n_batch` and `n_ubatch` to be at least as large, but "
+                "the smallest is {}",
+                params.n_seq_max,
+                params.n_ubatch,
+            )
         )
     native.llamapy_limit_outputs(params, min(params.n_batch, params.n_seq_max + SCORED_ROWS))
     params.n_rs_seq = min(role.n_rs_seq, max(0, params.n_ubatch - 2))  # a draft must fit one micro-batch
@@ -203,7 +217,7 @@ def for_generation(
 
 
 def for_draft(target: CacheOptions) -> CacheOptions:
-    """The options of a draft model's context, from those of the context that it drafts for."""
+    """Return the options of a draft model's context, from those of the context that it drafts for."""
     sizes = {name: dict(target)[name] for name in ("n_ctx", "n_seq_max", "n_ubatch")}
     return resolve(
         CacheOptions, sizes | {"n_batch": target["n_ubatch"] or _DEFAULT_N_UBATCH, "swa_full": True}
@@ -211,25 +225,29 @@ def for_draft(target: CacheOptions) -> CacheOptions:
 
 
 def for_mtp(target: CacheOptions) -> CacheOptions:
-    """The same for MTP layers, whose cache mirrors that context's, cell for cell."""
+    """Return the options for MTP layers, whose cache mirrors their target's, cell for cell."""
     return {**target, "swa_full": True, "moe_cache_size": 0}
 
 
 def _set_moe_cache(params: Params, model: ModelHandle, size: int) -> None:
     if size and not (model.has_experts and model.layout.n_gpu_layers):
         raise ValueError(
-            "moe_cache_size cannot be honoured: it needs a model of experts, with layers on a GPU"
+            worded("`moe_cache_size` cannot be honoured: it needs a model of experts, with layers on a GPU")
         )
     if size and not native.llamapy_set_moe_cache(params, size):
-        raise Error("moe_cache_size cannot be honoured: this llama.cpp is too old to cache experts")
+        raise Error(worded("`moe_cache_size` cannot be honoured: this llama.cpp is too old to cache experts"))
 
 
 def warn_if_past_training(model: ModelHandle, options: CacheOptions, max_length: int) -> None:
     is_stretched = any(options.get(name) not in (None, "none") for name in ROPE_OPTIONS)
     if max_length > model.n_ctx_train > 0 and model.rope_type != "none" and not is_stretched:
         warnings.warn(
-            f"n_ctx={options['n_ctx']} lets a request pass the {model.n_ctx_train:,} tokens that this model "
-            "was trained on, where its replies turn to noise. Leave n_ctx out, or set rope_scaling_type.",
+            worded(
+                "`n_ctx={}` lets a request pass the {:,} tokens that this model was trained on, where "
+                "its replies turn to noise. Leave `n_ctx` out, or set `rope_scaling_type`.",
+                options["n_ctx"],
+                model.n_ctx_train,
+            ),
             stacklevel=4,
         )
 
@@ -239,46 +257,56 @@ def _set_rope(params: Params, model: ModelHandle, options: CacheOptions) -> None
     scaling = options["rope_scaling_type"] or model.metadata.get(f"{model.architecture}.rope.scaling.type")
     for name, value in given.items():
         if model.rope_type == "none":
-            raise ValueError(f"{name} cannot be honoured: this model does not use RoPE")
+            raise ValueError(worded("`{}` cannot be honoured: this model does not use RoPE", name))
         if name.startswith("yarn_") and scaling != "yarn":
-            raise ValueError(f'{name} cannot be honoured without rope_scaling_type="yarn"')
+            raise ValueError(worded('`{}` cannot be honoured without `rope_scaling_type="yarn"`', name))
         setattr(
             params, name, constant("LLAMA_ROPE_SCALING_TYPE_", value) if isinstance(value, str) else value
         )
     if scaling == "none" and given.get("rope_freq_scale", 1) != 1:  # the engine would ignore the scale
         if options["rope_scaling_type"]:
-            raise ValueError('rope_freq_scale cannot be honoured with rope_scaling_type="none"')
+            raise ValueError(worded('`rope_freq_scale` cannot be honoured with `rope_scaling_type="none"`'))
         params.rope_scaling_type = native.LLAMA_ROPE_SCALING_TYPE_LINEAR
 
 
 def pooling(model: ModelHandle, asked: Pooling | None) -> Pooling:
-    """Raises `ValueError` and `Error` for a pooling that the model cannot do."""
+    """Choose the pooling. Raises `ValueError` and `Error` for one that the model cannot do."""
     stated = model.metadata.get(f"{model.architecture}.pooling_type", "")
     wanted: Any = constant_name("LLAMA_POOLING_TYPE_", int(stated) if stated.isdecimal() else 0)
     has_head = any(name.startswith("cls.") for name in model.file.tensors)
     usual: Pooling = "rank" if has_head else "mean"
     chosen: Pooling = asked or (wanted if wanted in ("mean", "cls", "last", "rank") else usual)
     if chosen == "rank" and not has_head:
-        raise ValueError('pooling="rank" needs a model with a classifier, such as a cross-encoder')
+        raise ValueError(worded('`pooling="rank"` needs a model with a classifier, such as a cross-encoder'))
     return chosen
 
 
 def embedding_length(model: ModelHandle, asked: int | None) -> int:
-    """The longest text. Past its training length a model's vectors are noise, or the engine aborts."""
+    """Return the longest text. Past its training length a model's vectors are noise, or the engine aborts."""
     trained = model.n_ctx_train or _DEFAULT_TEXT
     if asked and asked > trained:
-        raise ValueError(f"n_ctx={asked} is more than the {trained} tokens that this model takes")
+        raise ValueError(
+            worded("`n_ctx={}` is more than the {} tokens that this model takes", asked, trained)
+        )
     return asked or min(trained, _DEFAULT_TEXT)
 
 
 def truncation_length(model: ModelHandle, asked: int | None) -> int:
-    """Where to cut a long text. Many models were tuned on shorter texts than they have positions for."""
+    """Say where to cut a long text. Many models were tuned on shorter texts than they have positions for."""
     longest, stated = embedding_length(model, asked), model.metadata.get(TRUNCATION_KEY, "")
     return min(longest, int(stated)) if stated.isdecimal() and not asked else longest
 
 
+def default_prompt(model: ModelHandle) -> str:
+    """Return the text that the model's makers put before everything that it embeds."""
+    return model.metadata.get(PROMPTS_KEY + model.metadata.get(DEFAULT_PROMPT_KEY, ""), "")
+
+
 def for_embedding(model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int) -> Params:
-    """Every text must fit one micro-batch: the engine aborts on a longer one, or pools only its end."""
+    """Make an embedder's parameters.
+
+    Every text must fit one micro-batch: the engine aborts on a longer one, or pools only its end.
+    """
     params = _common(model, options)
     params.n_seq_max = min(_TEXTS_PER_BATCH, n_tokens)
     # The engine fails to lay out a batch that its sequences do not divide evenly.

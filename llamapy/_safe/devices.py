@@ -105,7 +105,7 @@ class DeviceHandle:
         return Turn(frozenset({self.hardware_id() if backend in _INDEPENDENT_DEVICES else backend}))
 
     def hardware_id(self) -> str:
-        """The same for one GPU that two backends can drive."""
+        """An id that is the same for one GPU that two backends can drive."""
         properties = native.ggml_backend_dev_props()
         native.ggml_backend_dev_get_props(self.pointer, properties)
         return _text(properties.device_id) or self.name
@@ -127,7 +127,7 @@ def _text(value: bytes | None) -> str:
 
 
 def local() -> list[DeviceHandle]:
-    """This machine's devices: GPUs first, the CPU last."""
+    """List this machine's devices: GPUs first, the CPU last."""
     process.start()
     found = [DeviceHandle(native.ggml_backend_dev_get(i)) for i in range(native.ggml_backend_dev_count())]
     return sorted(found, key=lambda backend: list(_KINDS.values()).index(backend.kind))
@@ -138,7 +138,7 @@ def max_gpus() -> int:
 
 
 def default_gpus() -> list[DeviceHandle]:
-    """As llama.cpp chooses: each discrete GPU once, or else the integrated ones."""
+    """Choose the GPUs as llama.cpp does: each discrete one once, or else the integrated ones."""
     found, chosen = local(), dict[str, DeviceHandle]()
     for backend in [b for b in found if b.kind == "gpu"] or [b for b in found if b.kind == "igpu"]:
         chosen.setdefault(backend.hardware_id(), backend)

@@ -56,7 +56,7 @@ class Tensor:
         return (native.ggml_type_name(self.type) or b"").decode().lower()
 
     def rows(self) -> NDArray[np.uint8]:
-        """The raw bytes of each row, mapped from the file."""
+        """Return the raw bytes of each row, mapped from the file."""
         count = math.prod(self.shape[:-1])
         return np.memmap(self.path, np.uint8, "r", self.offset, (count, self.size // count))
 
@@ -80,7 +80,7 @@ def _metadata(header: _Header) -> dict[str, Value]:
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all the shards that `name` is one of, or `name` alone."""
+    """Return the names of all the shards that `name` is one of, or `name` alone."""
     match = SHARD.fullmatch(name)
     if not match or not int(match["count"]):
         return [name]
@@ -145,7 +145,7 @@ class GgufFile:
 
     @functools.cached_property
     def experts(self) -> dict[int, list[str]]:
-        """By layer, the tensors of its routed experts.
+        """The tensors of each layer's routed experts.
 
         Shared experts serve every token, and count as dense.
         """

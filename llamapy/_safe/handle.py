@@ -72,7 +72,7 @@ class Handle(Unique, Generic[_T]):
 
     @property
     def pointer(self) -> Pointer[_T]:
-        """Raises `ClosedError`."""
+        """The native pointer. Raises `ClosedError`."""
         pointer = self._pointer
         if pointer is None:
             process.raise_closed(self.what)
@@ -87,7 +87,7 @@ class Handle(Unique, Generic[_T]):
             process.raise_closed(self.what)
 
     def share(self) -> Self:
-        """Another reference to the same memory, closed separately."""
+        """Make another reference to the same memory, closed separately."""
         other = object.__new__(type(self))
         other.__dict__ = self.__dict__.copy()
         other.check_open()
@@ -106,12 +106,12 @@ def required(pointer: Pointer[_T]) -> Pointer[_T]:
 
 
 def borrow(part: _P, owner: object) -> _P:
-    """A pointer into another object's memory, which keeps that object's own pointer alive."""
+    """Return a pointer into another object's memory, which keeps that object's own pointer alive."""
     pointer = type(part).from_buffer_copy(part)
     vars(pointer)["owner"] = owner
     return pointer
 
 
 def live_allocations() -> int:
-    """How many native objects have not been freed."""
+    """Count how many native objects have not been freed."""
     return len(_allocations)

@@ -59,7 +59,7 @@ class Hooks:
         return [hook for pattern, hook in self._hooks.items() if fnmatch.fnmatchcase(name, pattern)]
 
     def check_patterns(self) -> None:
-        """After one evaluation, raise `ValueError` for a pattern that matched nothing."""
+        """Raise `ValueError` for a pattern that matched nothing in the first evaluation."""
         names = [name.decode(errors="replace") for name in self._by_name if b"(" not in name]
         for pattern in self._hooks:
             if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
@@ -73,7 +73,7 @@ class Hooks:
 
 
 def _to_numpy(pointer: Pointer[native.ggml_tensor]) -> NDArray[Any]:
-    """A copy, with the axes in numpy's order, and at least two of them."""
+    """Copy a tensor, with its axes in numpy's order, and at least two of them."""
     tensor = pointer[0]
     if tensor.type not in _DTYPES:
         kind = (native.ggml_type_name(tensor.type) or b"").decode()

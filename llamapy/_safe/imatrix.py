@@ -19,7 +19,7 @@ _INTEGER = struct.Struct("<i")
 
 
 def read(path: Path, model: GgufFile) -> Importance:
-    """From either form that llama-imatrix writes. Raises `FileNotFoundError` and `LoadError`."""
+    """Read either form that llama-imatrix writes. Raises `FileNotFoundError` and `LoadError`."""
     if not path.is_file():
         raise missing(path, "file")
     with path.open("rb") as file:
@@ -40,7 +40,10 @@ def read(path: Path, model: GgufFile) -> Importance:
 
 
 def _from_gguf(file: GgufFile) -> Importance:
-    """Each expert has sums of its own, and a count. One that the calibration never used counts evenly."""
+    """Read the GGUF form.
+
+    Each expert has sums of its own, and a count. One that the calibration never used counts evenly.
+    """
 
     def floats(name: str) -> NDArray[np.float32]:
         if file.tensors[name].type != native.GGML_TYPE_F32:
@@ -56,7 +59,7 @@ def _from_gguf(file: GgufFile) -> Importance:
 
 
 def _from_legacy(data: bytes) -> Importance:
-    """A count of entries, each with its name, how often it was measured, and the sums."""
+    """Read the older form: a count of entries, each with its name, its number of calls, and the sums."""
     found, offset = {}, 0
 
     def count() -> int:

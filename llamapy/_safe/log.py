@@ -17,7 +17,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def _failure(kind: type[Error], what: str, lines: list[Line], cause: str) -> Error:
-    """An error that carries the engine's reason; a `DeviceError` if that was lack of memory."""
+    """Make an error that carries the engine's reason; a `DeviceError` if that was lack of memory."""
     reasons = [line.text for line in lines if line.level >= logging.ERROR]
     reasons = reasons or [line.text for line in lines if line.level >= logging.WARNING][-1:]
     reasons.append(cause)

@@ -18,14 +18,17 @@ from . import process
 
 @dataclass(frozen=True)
 class Fact:
-    """`line` matches the log. Each of `formats` matches a string in libllama."""
+    """Something that the engine tells only in its log.
+
+    `line` matches the log. Each of `formats` matches a string in libllama.
+    """
 
     meaning: str
     line: str
     formats: tuple[bytes, ...]
 
     def check(self) -> None:
-        """Raises `LoadError`."""
+        """Raise `LoadError` if this engine no longer logs the fact."""
         if self in _reworded():
             raise LoadError(
                 f"this llama.cpp has reworded the log line that tells {self.meaning}. "
@@ -33,7 +36,7 @@ class Fact:
             )
 
     def read(self, lines: Iterable[Line]) -> list[re.Match[str]]:
-        """Raises `LoadError`."""
+        """Find the fact in these lines. Raises `LoadError`."""
         self.check()
         return [match for line in lines if (match := re.search(self.line, line.text))]
 

@@ -13,6 +13,7 @@ from .. import native
 from .._util.errors import Error, LoadError
 from .._util.library import Line
 from .._util.options import Option, integer, text
+from .._util.wording import worded
 from . import log, log_facts, process
 from .devices import DeviceHandle
 from .gguf_file import GgufFile
@@ -75,7 +76,7 @@ class ModelHandle(Handle[native.llama_model]):
     image_batch = 0  # the most tokens of an image, if its projector makes ones that must be seen at once
 
     def __init__(self, file: GgufFile, layout: Layout, options: LoadOptions, task: Task, dry: bool = False):
-        """With `dry`, the engine lays the weights out, but allocates and reads none."""
+        """Load the weights. With `dry`, the engine lays the weights out, but allocates and reads none."""
         if layout.gpus:
             process.claim_compute()
         self.file, self.layout, self.options = file, layout, options
@@ -170,7 +171,7 @@ class ModelHandle(Handle[native.llama_model]):
                 self.device_bytes[device] = self.device_bytes.get(device, 0) + size
 
     def shares_of(self, buffer: str) -> dict[str, float]:
-        """Each device's part of the size that the engine reports for this type of buffer.
+        """Return each device's part of the size that the engine reports for this type of buffer.
 
         Under a tensor split, that size is the sum in a dry run, and otherwise that of the largest part.
         """
@@ -181,7 +182,7 @@ class ModelHandle(Handle[native.llama_model]):
         return {gpu.name: share / whole for gpu, share in zip(self.layout.gpus, shares, strict=True)}
 
     def device_of(self, name: str) -> str:
-        """The device behind a name that the engine gives to a device or to a type of buffer."""
+        """Return the device behind a name that the engine gives to a device or to a type of buffer."""
         gpus = self.layout.gpus
         if name.startswith(_TENSOR_SPLIT):
             return "+".join(gpu.name for gpu in gpus)
@@ -192,7 +193,7 @@ class ModelHandle(Handle[native.llama_model]):
 
 
 def constant_name(prefix: str, value: int) -> str:
-    """An enum's value as a word: LLAMA_ROPE_TYPE_NEOX is "neox"."""
+    """Spell an enum's value as a word: LLAMA_ROPE_TYPE_NEOX is "neox"."""
     names = (name for name, known in vars(native).items() if name.startswith(prefix) and known == value)
     return next(names, prefix + "unknown").removeprefix(prefix).lower()
 
@@ -202,7 +203,7 @@ def constant(prefix: str, word: str) -> int:
 
 
 def _terminated(kind: Any, items: Iterable[object]) -> Any:
-    """An array with the zeroed last entry that the engine looks for."""
+    """Make an array with the zeroed last entry that the engine looks for."""
     items = list(items)
     return (kind * (len(items) + 1))(*items)
 
@@ -264,7 +265,7 @@ def _kv_override(key: str, value: object) -> native.llama_model_kv_override:
 
 
 def _check_honoured(options: LoadOptions, lines: list[Line]) -> None:
-    """The engine only warns about these, or says nothing."""
+    """Refuse the options that the engine did not honour. It only warns about them, or says nothing."""
     if overrides := options["kv_overrides"]:
         used = {match[1] for match in log_facts.OVERRIDE_USED.read(lines)}
         if unused := [key for key in overrides if key not in used]:
@@ -272,4 +273,4 @@ def _check_honoured(options: LoadOptions, lines: list[Line]) -> None:
                 f"the engine does not read {unused[0]!r} for this model, or wants another type of value"
             )
     if options["mlock"] and (refusals := log_facts.MLOCK_FAILED.read(lines)):
-        raise Error(f"mlock=True cannot be honoured: {refusals[0][0]}")
+        raise Error(worded("`mlock=True` cannot be honoured: {}", refusals[0][0]))

@@ -62,7 +62,7 @@ def start() -> Library:
 
 @contextmanager
 def loading(turn: turns.Turn) -> Iterator[None]:
-    """For reading weights, which one thread does at a time."""
+    """Take the locks for reading weights, which one thread does at a time."""
     turns.refuse_in_hook()
     with load_lock, turn:
         yield
@@ -70,7 +70,7 @@ def loading(turn: turns.Turn) -> Iterator[None]:
 
 @contextmanager
 def setting_up(turn: turns.Turn) -> Iterator[None]:
-    """For brief work, such as making a context. It does not wait for a load to end."""
+    """Take the locks for brief work, such as making a context. It does not wait for a load to end."""
     with turn, setup_lock:
         yield
 
@@ -108,7 +108,10 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
 
 
 def close_at_exit(item: Closable) -> None:
-    """Items are closed youngest first, but for those with `closes_first`, which still need their handles."""
+    """Have an item closed when the process ends.
+
+    Items are closed youngest first, but for those with `closes_first`, which still need their handles.
+    """
     _open[weakref.ref(item, _open.pop)] = None
 
 

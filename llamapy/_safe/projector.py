@@ -15,6 +15,7 @@ from .. import native
 from .._util import host
 from .._util.errors import DeviceError, Error, LoadError
 from .._util.options import Option
+from .._util.wording import worded
 from . import log, process
 from .context import Memory
 from .devices import DeviceHandle, local
@@ -85,8 +86,10 @@ def _params(device: DeviceHandle | None, options: ProjectorOptions) -> "native.m
     is_placed = not device or native.llamapy_set_projector_device(params, device.pointer)
     if device and not is_placed and device.name != local()[0].name:
         raise DeviceError(
-            f"this llama.cpp puts a projector on its first GPU, not on {device.name}; "
-            "pass mmproj_offload=False"
+            worded(
+                "this llama.cpp puts a projector on its first GPU, not on {}; pass `mmproj_offload=False`",
+                device.name,
+            )
         )
     params.n_threads = options["mmproj_threads"] or host.cores()
     params.image_max_tokens = options["image_max_tokens"] or -1
@@ -95,7 +98,7 @@ def _params(device: DeviceHandle | None, options: ProjectorOptions) -> "native.m
 
 
 def measure_projector(file: GgufFile, options: ProjectorOptions) -> tuple[Memory, int]:
-    """Its memory as laid out for the CPU, and the most tokens of an image that must be seen at once.
+    """Measure a projector's memory on the CPU, and the most tokens of an image to be seen at once.
 
     The oldest engines can tell neither that nor the working buffers.
     """
@@ -121,7 +124,10 @@ class Chunks(Handle["native.mtmd_input_chunks"]):
 
 
 class ProjectorHandle(Handle["native.mtmd_context"]):
-    """Raises `ProjectorError` and `DeviceError`. It is closed when its model's weights are freed."""
+    """Owns a native projector.
+
+    Raises `ProjectorError` and `DeviceError`. It is closed when its model's weights are freed.
+    """
 
     what = "model"
 
@@ -189,7 +195,7 @@ class ProjectorHandle(Handle["native.mtmd_context"]):
         return Shape(count, native.mtmd_input_chunk_get_n_pos(chunk), is_causal)
 
     def encode(self, chunks: Chunks, index: int, cancel: Cancel) -> Encoded | None:
-        """None if it was cancelled. Raises `Error`."""
+        """Encode a chunk, or return None if that was cancelled. Raises `Error`."""
         chunk = chunks.chunk(index)
         count = native.mtmd_input_chunk_get_n_tokens(chunk)
         embeddings = np.empty((count, self._width), np.float32)

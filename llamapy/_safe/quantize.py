@@ -15,6 +15,7 @@ from .._util import host
 from .._util.atomic import atomic
 from .._util.errors import Error, LoadError
 from .._util.options import text
+from .._util.wording import worded
 from . import imatrix, log, log_facts
 from .gguf_file import GgufFile
 from .threads import background
@@ -37,7 +38,7 @@ def check_quant(quant: str, has_matrix: bool = False) -> str:
     if name not in FILE_TYPES:
         raise ValueError(f"unknown quant {quant!r}; choose from {', '.join(FILE_TYPES)}")
     if name in _NEED_A_MATRIX and not has_matrix:
-        raise ValueError(f"{name} needs an importance matrix: quantize a GGUF file with imatrix=")
+        raise ValueError(worded("{} needs an importance matrix: quantize a GGUF file with `imatrix=`", name))
     return name
 
 
@@ -86,7 +87,10 @@ def quantize(
 
 
 def _warn_of_fallbacks(written: GgufFile, quant: str) -> None:
-    """The engine changes the type of a tensor whose rows are not whole blocks, and only logs that."""
+    """Warn of tensors that got another type.
+
+    The engine changes the type of a tensor whose rows are not whole blocks, and only logs that.
+    """
     if quant in ("f32", "f16", "bf16"):
         return
     block = 256 if re.match(r"q\d_k|iq(?!4_nl)|tq", quant) else 32

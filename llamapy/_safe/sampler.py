@@ -16,6 +16,7 @@ from typing_extensions import TypedDict
 from .. import native
 from .._util.errors import Error
 from .._util.options import Option, declared, number, texts
+from .._util.wording import worded
 from .handle import Handle
 from .tokenizer.vocab import VocabHandle, token_array
 
@@ -73,7 +74,8 @@ class SamplingOptions(TypedDict, total=False):
         Sequence[str], Option(("\n", ":", '"', "*"), "Strings that end a run for DRY.")
     ]
     mirostat: Annotated[
-        int, Option(0, "Mirostat 1 or 2; 0 is off. Turns off the defaults of top_k, top_p and min_p.", 0, 2)
+        int,
+        Option(0, "Mirostat 1 or 2; 0 is off. Turns off the defaults of `top_k`, `top_p` and `min_p`.", 0, 2),
     ]
     mirostat_tau: Annotated[float, Option(5.0, "Mirostat's target surprise.", 0, 50)]
     mirostat_eta: Annotated[float, Option(0.1, "Mirostat's learning rate.", 0, 1)]
@@ -89,7 +91,10 @@ class SamplingOptions(TypedDict, total=False):
 
 
 def stated_defaults(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The options that a model's makers recommend in its file. One that is out of range is passed over."""
+    """Return the options that a model's makers recommend in its file.
+
+    One that is out of range is passed over.
+    """
     found = {}
     for key, name in _STATED.items():
         option = declared(SamplingOptions)[name]
@@ -100,8 +105,19 @@ def stated_defaults(metadata: Mapping[str, str]) -> dict[str, Any]:
     return found
 
 
+def all_defaults(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Return the value that each sampling option has for this model, when a request gives none."""
+    values = {name: option.default for name, option in declared(SamplingOptions).items()}
+    stated = stated_defaults(metadata)
+    usual = _MIROSTAT_DEFAULTS if stated.get("mirostat") else _DEFAULTS
+    return values | usual | {"adaptive_target": None} | stated
+
+
 def with_defaults(given: Mapping[str, Any], stated: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's options win, and so does a way of choosing tokens that the user has asked for."""
+    """Add a file's defaults to a request's options.
+
+    The user's options win, and so does a way of choosing tokens that the user has asked for.
+    """
     unwanted = {*_MIROSTAT_DEFAULTS} if given.get("mirostat") else set()
     if given.get("adaptive_target") is not None:
         unwanted.add("mirostat")
@@ -127,11 +143,11 @@ def check_sampling(
     stops: Sequence[str] = (),
     n_logprobs: int | None = None,
 ) -> Sampling:
-    """Raises `ValueError` and `TypeError` for options that cannot be used."""
+    """Check the sampling options. Raises `ValueError` and `TypeError` for those that cannot be used."""
     given: dict[str, Any] = dict(options)
     values = {name: given[name] for name in declared(SamplingOptions)}
     if options["mirostat"] and options["adaptive_target"] is not None:
-        raise ValueError("mirostat and adaptive_target each choose the token; give only one")
+        raise ValueError(worded("`mirostat` and `adaptive_target` each choose the token; give only one"))
     for name, value in (_MIROSTAT_DEFAULTS if options["mirostat"] else _DEFAULTS).items():
         if values[name] is None:
             values[name] = value
@@ -146,7 +162,10 @@ def check_sampling(
 
 
 def _engine_seed(seed: int | None) -> int:
-    """The engine's seeds have 32 bits, and the last of them means "random"."""
+    """Fold a seed into the engine's range.
+
+    The engine's seeds have 32 bits, and the last of them means "random".
+    """
     count = native.LLAMA_DEFAULT_SEED
     if seed is None or seed == -1:
         return secrets.randbelow(count)
@@ -189,12 +208,12 @@ class SamplerHandle(Handle[native.llamapy_sampler]):
         native.llamapy_sampler_accept(self.pointer, token_array(tokens), len(tokens))
 
     def start_lookup(self, prompt: Sequence[int], longest: int) -> None:
-        """From now on, follow the reply's matches with earlier text, to `guess` up to `longest` tokens."""
+        """Follow the reply's matches with earlier text from now on, to `guess` up to `longest` tokens."""
         native.llamapy_sampler_start_lookup(self.pointer, token_array(prompt), len(prompt))
         self._guessed, self._chances = (ctypes.c_int32 * longest)(), (ctypes.c_float * longest)()
 
     def guess(self, most: int) -> tuple[list[int], list[float]]:
-        """How the earlier text went on, and for each token the chance that the reply does so up to there."""
+        """Return how the earlier text went on, with the chance that the reply follows it to each token."""
         most = min(most, len(self._guessed))
         count = native.llamapy_sampler_guess(self.pointer, most, self._guessed, self._chances)
         return self._guessed[:count], self._chances[:count]
@@ -203,7 +222,7 @@ class SamplerHandle(Handle[native.llamapy_sampler]):
         return native.llamapy_sampler_take_stop(self.pointer)
 
     def take_logprobs(self, n_sampled: int) -> list[tuple[float, dict[int, float]]]:
-        """For each token sampled since the last call, its log-probability and those of the likeliest."""
+        """Return the log-probability of each token since the last call, and those of the likeliest."""
         width = self._width
         tokens, values = (ctypes.c_int32 * (n_sampled * width))(), (ctypes.c_float * (n_sampled * width))()
         count = native.llamapy_sampler_take_logprobs(self.pointer, tokens, values, len(tokens))
@@ -229,7 +248,7 @@ class SamplerHandle(Handle[native.llamapy_sampler]):
 
 
 def logprobs_of(tokens: list[int], logits: NDArray[np.float32]) -> list[float]:
-    """Raises `Error` for logits that are not numbers."""
+    """Return these tokens' log-probabilities. Raises `Error` for logits that are not numbers."""
     total = native.llamapy_log_total(_floats(logits), len(logits))
     if math.isnan(total):
         raise Error("the model's logits are not numbers")
@@ -241,7 +260,7 @@ def _floats(values: NDArray[np.float32]) -> Any:
 
 
 def _words(mask: bytes | None) -> Any:
-    """`mask`, one bit per token in whole 32-bit words, must outlive the result."""
+    """Point at a mask, which has one bit per token in whole 32-bit words. It must outlive the result."""
     return ctypes.cast(ctypes.c_char_p(mask), ctypes.POINTER(ctypes.c_uint32)) if mask else None
 
 
@@ -253,7 +272,7 @@ def _biases(vocab: VocabHandle, given: Mapping[int, float], ignore_eos: bool) ->
     if ignore_eos:
         biases |= dict.fromkeys(vocab.eog, -math.inf)
     if sum(bias == -math.inf for bias in biases.values()) == vocab.n_tokens:
-        raise ValueError("logit_bias forbids every token")
+        raise ValueError(worded("`logit_bias` forbids every token"))
     return biases
 
 
@@ -261,6 +280,10 @@ def _breakers(given: Sequence[str]) -> list[bytes]:
     breakers = [breaker.encode() for breaker in texts("a DRY sequence breaker", given)]
     if len(breakers) > _MAX_BREAKERS or any(not 0 < len(b) <= _MAX_BREAKER_BYTES or 0 in b for b in breakers):
         raise ValueError(
-            f"dry_sequence_breakers takes up to {_MAX_BREAKERS} strings of 1 to {_MAX_BREAKER_BYTES} bytes"
+            worded(
+                "`dry_sequence_breakers` takes up to {} strings of 1 to {} bytes",
+                _MAX_BREAKERS,
+                _MAX_BREAKER_BYTES,
+            )
         )
     return breakers

@@ -35,7 +35,7 @@ class Medium:
 
 
 class Shape(NamedTuple):
-    """Under M-RoPE, a span takes fewer positions than it has tokens."""
+    """The size of a span. Under M-RoPE, a span takes fewer positions than it has tokens."""
 
     n_tokens: int
     n_positions: int
@@ -86,14 +86,14 @@ class Spans(tuple[Placed, ...]):
         return Spans(each for each in self if each.end <= length) if self else self
 
     def mrope_offset(self, length: int) -> int:
-        """How far the position of the token after the first `length` is behind its index."""
+        """Say how far the position of the token after the first `length` is behind its index."""
         return next((each.mrope_offset for each in reversed(self) if each.end <= length), 0) if self else 0
 
     def next_start(self, length: int) -> int | None:
         return next((each.start for each in self if each.start >= length), None)
 
     def round_down(self, length: int) -> int:
-        """The nearest length that cuts no span."""
+        """Return the nearest length that cuts no span."""
         return next((each.start for each in self if each.start < length < each.end), length)
 
     def round_up(self, length: int) -> int:
@@ -106,7 +106,7 @@ def spans_in(tokens: list[int]) -> Iterator[tuple[int, Span]]:
 
 
 def media_in(tokens: list[int]) -> list[tuple[range, Medium]]:
-    """Each medium, and the indices of its tokens."""
+    """List each medium, and the indices of its tokens."""
     found = {
         range(index - span.offset, index - span.offset + span.extent): span.medium
         for index, span in spans_in(tokens)

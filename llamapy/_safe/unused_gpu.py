@@ -30,7 +30,10 @@ _ROOT = Path("/")
 
 
 def _makers() -> set[_Maker]:
-    """It goes by device files, since a container sees the host's PCI bus without having its GPUs."""
+    """Name the makers of this machine's GPUs.
+
+    It goes by device files, since a container sees the host's PCI bus without having its GPUs.
+    """
     if sys.platform == "darwin":
         return {_APPLE} if platform.machine() == "arm64" else set()
     found = set()
@@ -46,7 +49,7 @@ def _makers() -> set[_Maker]:
 
 
 def advice(backends: Collection[str]) -> str | None:
-    """For an engine with these backends that sees no GPU.
+    """Say how to use this machine's GPU, for an engine with these backends that sees none.
 
     None if there is none, or if the user hides them.
     """

@@ -44,7 +44,7 @@ def _require_backend() -> None:
 
 
 def _resolve(host: str) -> str:
-    """An IPv4 address, which is all that the engine speaks, and one name for each worker."""
+    """Resolve a host to IPv4, which is all that the engine speaks, and so to one name for each worker."""
     try:
         return socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
@@ -77,7 +77,7 @@ def check_reachable(endpoint: str) -> None:
 
 
 def connect(address: str) -> list[DeviceHandle]:
-    """Raises `ValueError` and `DeviceError`."""
+    """Connect to a worker. Raises `ValueError` and `DeviceError`."""
     match = re.fullmatch(r"([^:\s\0]+):([0-9]{1,5})", text("the address", address))
     if not match or not 0 < int(match[2]) < 2**16:
         raise ValueError(f'a worker\'s address is "host:port", not {address!r}')

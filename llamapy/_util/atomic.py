@@ -20,7 +20,7 @@ _ABANDONED = 24 * 3600  # seconds since a scratch file was last written
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A file to write, which replaces `path` on success. Whoever has the old one mapped keeps it.
+    """Yield a file to write, which replaces `path` on success. Whoever has the old one mapped keeps it.
 
     The old file's mode and owner carry over, and a link goes on pointing to the new content.
     """
@@ -35,7 +35,10 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A new empty file on `path`'s file system, removed afterwards. A failure to write it names `path`."""
+    """Yield a new empty file on `path`'s file system, removed afterwards.
+
+    A failure to write it names `path`.
+    """
     target = _through_links(path)
     _check_replaceable(target)
     _sweep(target.parent)

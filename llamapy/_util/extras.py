@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def needs(extra: str) -> Iterator[None]:
-    """Around a front end's imports. Raises `ModuleNotFoundError`."""
+    """Name the missing extra if a front end's imports fail. Raises `ModuleNotFoundError`."""
     try:
         yield
     except ModuleNotFoundError as error:

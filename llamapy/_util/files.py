@@ -19,6 +19,6 @@ def missing(path: Path, what: str) -> FileNotFoundError:
 
 
 def cache_folder() -> Path:
-    """The same folder as in vendor/conda.cmake."""
+    """Return llamapy's cache folder, which vendor/conda.cmake uses too."""
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return user_path(os.environ.get("LLAMAPY_CACHE") or Path(shared, "llamapy"))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +17,7 @@ import psutil
 from . import processors
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def _groups(root: Path) -> Iterator[Path]:
@@ -28,7 +31,7 @@ def _groups(root: Path) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[float]:
-    """The numbers in these files, or none if a file is absent or says that there is no limit."""
+    """Return the numbers in these files, or none if a file is absent or says that there is no limit."""
     try:
         values = [float(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):
@@ -53,12 +56,12 @@ def _machine_cores(allowed: frozenset[int]) -> int:
 
 
 def cores() -> int:
-    """How many threads can compute in step with each other."""
+    """Say how many threads can compute in step with each other."""
     return _machine_cores(allowed_cpus())
 
 
 def busy_seconds(cpus: frozenset[int]) -> float:
-    """How long these CPUs have run anything, but for work of a lower priority, which gives way to ours."""
+    """Say how long these CPUs have run anything but work of a lower priority, which gives way to ours."""
     fields = ["user", "system"]
     if sys.platform != "win32" and os.nice(0) > 0:
         fields.append("nice")
@@ -79,3 +82,13 @@ def available_memory(root: Path = _CGROUPS) -> int:
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
                 free.append(max(0, limit - used))
     return int(min(free))
+
+
+def return_large_blocks() -> None:
+    """Have this process give large blocks back to the system as soon as they are freed.
+
+    Once glibc has seen one freed, it keeps blocks of that size, up to 32 MiB, in a pool for each thread.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**21)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**22)

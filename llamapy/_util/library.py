@@ -142,7 +142,10 @@ class Library:
 
 
 def dll_folders(prefix: Path, toolkits: Iterable[str], environment: Mapping[str, str]) -> list[Path]:
-    """Python does not search PATH for a DLL's dependencies, so the GPU toolkits' folders must be named."""
+    """List the folders of the GPU toolkits.
+
+    Python does not search PATH for a DLL's dependencies, so the GPU toolkits' folders must be named.
+    """
     roots = [Path(environment[name]) for name in ("CUDA_PATH", "HIP_PATH") if environment.get(name)]
     folders = [prefix / "bin", *map(Path, filter(None, toolkits)), *(root / "bin" for root in roots)]
     return [each for folder in folders for each in (folder, folder / "x64") if each.is_dir()]  # as in CUDA 13

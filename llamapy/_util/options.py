@@ -6,7 +6,6 @@ import difflib
 import functools
 import inspect
 import numbers
-import re
 import textwrap
 import types
 import typing
@@ -16,7 +15,10 @@ from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
+from .wording import Wording, worded
+
 _T = TypeVar("_T", bound=Mapping[str, Any])
+_V = TypeVar("_V")
 _C = TypeVar("_C", bound=type)
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -41,16 +43,15 @@ _OTHER_NAMES = {
     "n_threads_batch": "n_threads",
     "lora_path": "adapters",
 }
-_OPTION_IN_MESSAGE = re.compile(
-    r"""(?<!\w)'[^']*'|"[^"]*"|\S*[/\\]\S*"""  # quoted text and paths
-    r"""|(?<![\w.-])(?P<name>\w+)(?![\w-]|\.\w)(?:=(?P<value>"\w*"|'\w*'|[\w-]*(?:\.\d+)?))?"""
-)
 _NOUNS = {bool: "True or False", int: "an integer", float: "a number", str: "a string", type(None): "None"}
 
 
 @dataclass(frozen=True)
 class Option:
-    """The default, meaning and range of an option. `kinds` comes from the field's annotation."""
+    """The default, meaning and range of an option. `help` is a template for `worded`.
+
+    `kinds` comes from the field's annotation.
+    """
 
     default: Any
     help: str
@@ -81,14 +82,14 @@ class Option:
             if str in self.kinds or value in self.choices:
                 return text(name, value)
             if self.choices:
-                raise ValueError(f"{name} must be {self._expected()}, not {value!r}")
+                raise ValueError(about(name, "must be {}, not {!r}", self._expected(), value))
         elif type in self.kinds and typing.get_origin(value):  # such as list[int]
             return value
         else:
             classes = (typing.get_origin(kind) or kind for kind in self.kinds)
             if any(isinstance(kind, type) and isinstance(value, kind) for kind in classes):
                 return value
-        raise TypeError(f"{name} must be {self._expected()}, not {type(value).__name__}")
+        raise TypeError(about(name, "must be {}, not {}", self._expected(), type(value).__name__))
 
     def _expected(self) -> str:
         kinds = [typing.get_origin(kind) or kind for kind in self.kinds]
@@ -96,35 +97,52 @@ class Option:
         return " or ".join([*map(repr, self.choices), *nouns])
 
 
+def about(name: str, problem: str, *values: object) -> Wording:
+    """Word a problem with a value. Its `name` is an option's, or else a phrase such as "a token id"."""
+    return worded(f"`{{}}` {problem}" if name.isidentifier() else f"{{}} {problem}", name, *values)
+
+
 def integer(name: str, value: object, low: float = 0, high: float = INT32_MAX) -> int:
     """Check an integer before ctypes can silently wrap it."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+        raise TypeError(about(name, "must be an integer, not {}", type(value).__name__))
     number(name, value, low, high)
     return int(value)
 
 
 def number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        raise TypeError(about(name, "must be a number, not {}", type(value).__name__))
     if not low <= cast("float", value) <= high:  # NaN fails too
-        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+        raise ValueError(about(name, "must be from {} to {}, not {}", low, high, value))
     return float(value)
 
 
 def text(name: str, value: object) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+        raise TypeError(about(name, "must be a string, not {}", type(value).__name__))
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"{name} is not valid Unicode: it has a lone surrogate at {error.start}") from None
+        raise ValueError(
+            about(name, "is not valid Unicode: it has a lone surrogate at {}", error.start)
+        ) from None
     return str.__str__(value)
 
 
+def rows(values: Iterable[_V]) -> Iterable[_V]:
+    """Refuse a table or a mapping, whose names would be taken for its values."""
+    if isinstance(values, Mapping) or hasattr(values, "columns"):
+        raise TypeError(
+            f"a {type(values).__name__} would give only its names; pass a list, or one column such as "
+            'table["text"]'
+        )
+    return values
+
+
 def texts(name: str, values: str | Iterable[str]) -> list[str]:
-    """One string or several, as a list."""
-    return [text(name, value) for value in ([values] if isinstance(values, str) else values)]
+    """Check one string or several, and return them as a list."""
+    return [text(name, value) for value in ([values] if isinstance(values, str) else rows(values))]
 
 
 @functools.cache
@@ -190,29 +208,10 @@ def takes(options: type) -> Callable[[_F], _F]:
 
 @functools.cache
 def _explained(options: type) -> str:
-    lines = (f"{name}={option.default!r}: {option.help}" for name, option in declared(options).items())
+    lines = (
+        f"{name}={option.default!r}: {worded(option.help)}" for name, option in declared(options).items()
+    )
     wrapped = (
         textwrap.fill(line, 100, initial_indent="    ", subsequent_indent="        ") for line in lines
     )
     return "\n".join(["Options:", *wrapped])
-
-
-def rename_options(message: str, names: Mapping[str, str], spell: Callable[[str, str | None], str]) -> str:
-    """Rewrite the options in a message for a front end. `spell` takes the new name, and any `=value`.
-
-    Whatever is quoted or is part of a path is the user's, and stays. So does a plain word such as "seed",
-    unless it begins the message or has a value.
-    """
-
-    def renamed(found: re.Match[str]) -> str:
-        name, value = found["name"], found["value"]
-        is_option = name in names and ("_" in name or value is not None or _is_subject(found))
-        return spell(names[name], value and value.strip("\"'")) if is_option else found[0]
-
-    return _OPTION_IN_MESSAGE.sub(renamed, message)
-
-
-def _is_subject(found: re.Match[str]) -> bool:
-    return found.start() == 0 and found.string[found.end() :].startswith(
-        (" must ", " cannot ", " takes ", " needs ")
-    )

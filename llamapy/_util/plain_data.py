@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from .options import text
+from .options import about, text
 
 MAX_DEPTH = 64
 
@@ -19,9 +19,9 @@ def plain(name: str, value: object, limit: int) -> Any:
         nonlocal room
         room -= len(item) + 1 if isinstance(item, str) else 1
         if room < 0:
-            raise ValueError(f"{name} is too large: the limit is {limit:,} characters")
+            raise ValueError(about(name, "is too large: the limit is {:,} characters", limit))
         if depth > MAX_DEPTH:
-            raise ValueError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels")
+            raise ValueError(about(name, "is nested too deeply: the limit is {} levels", MAX_DEPTH))
         if isinstance(item, str):
             return text(f"a string in {name}", item)
         if item is None or isinstance(item, int | float):
@@ -30,7 +30,7 @@ def plain(name: str, value: object, limit: int) -> Any:
             return {copy(text(f"a key in {name}", k), depth): copy(v, depth + 1) for k, v in item.items()}
         if isinstance(item, list | tuple):
             return [copy(each, depth + 1) for each in item]
-        raise TypeError(f"{name} must hold only JSON values, not {type(item).__name__}")
+        raise TypeError(about(name, "must hold only JSON values, not {}", type(item).__name__))
 
     return copy(value, 0)
 

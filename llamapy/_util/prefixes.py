@@ -7,7 +7,7 @@ import operator
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:
-    """How many leading tokens are the same."""
+    """Count how many leading tokens are the same."""
     shorter = min(len(a), len(b))
     if a[:shorter] == b[:shorter]:  # the usual case, and ten times as quick
         return shorter

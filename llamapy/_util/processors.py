@@ -18,7 +18,7 @@ _WEAK = 0.8  # of the best core's capacity. Alike cores that differ only in thei
 
 
 def on_linux(allowed: Collection[int], devices: Path = Path("/sys/devices")) -> int:
-    """Among the `allowed` CPUs, and all of those if none is a performance core."""
+    """Count the performance cores among the `allowed` CPUs, or all of those if none is one."""
 
     def read(name: str) -> str:
         with suppress(OSError):
@@ -35,13 +35,13 @@ def on_linux(allowed: Collection[int], devices: Path = Path("/sys/devices")) -> 
 
 
 def _cpu_list(text: str) -> set[int]:
-    """From the kernel's notation, as in "0-7,16"."""
+    """Parse the kernel's list of CPUs, as in "0-7,16"."""
     ranges = (part.split("-") for part in text.split(",") if part)
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def on_macos(sysctl: Callable[[str], bytes]) -> int:
-    """Returns 0 for a processor that does not describe its kinds of core."""
+    """Count the performance cores, or return 0 for a processor that does not describe its kinds."""
     levels = itertools.takewhile(
         lambda level: sysctl(f"{level}.physicalcpu"), (f"hw.perflevel{n}" for n in itertools.count())
     )
@@ -50,7 +50,7 @@ def on_macos(sysctl: Callable[[str], bytes]) -> int:
 
 
 def on_windows(records: bytes) -> int:
-    """From the cores' `SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX`, where a faster core has a higher class."""
+    """Count the cores of the highest class in their `SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX`."""
     classes, offset = [], 0
     while offset < len(records):
         size, efficiency_class = struct.unpack_from("<4xIxB", records, offset)
@@ -60,7 +60,7 @@ def on_windows(records: bytes) -> int:
 
 
 def performance_cores(allowed: Collection[int]) -> int:
-    """Returns 0 where the system does not tell."""
+    """Count the performance cores, or return 0 where the system does not tell."""
     if sys.platform == "darwin":
         return on_macos(_sysctl)
     if sys.platform == "win32":

@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 import llamapy
 
-from .._util.options import rename_options
+from .._util.wording import Mention
 from . import fields
 from .generation import ChatTokens, Generate, Piece, ScoredToken, Started
 from .jobs import Job
@@ -35,13 +35,14 @@ Event = tuple[str | None, Json | str]  # its name, and its data
 
 # Each format has a field of its own for these, or none can have one.
 _NOT_EXTRAS = {"tools", "tool_choice", "parallel_tool_calls", "max_tokens", "logprobs", "logits_processor"}
+_NOT_EXTRAS |= {"max_length"}  # to some clients it means the reply alone
 _EXTRAS = set(llamapy.GenerateOptions.__annotations__) - _NOT_EXTRAS
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _OF_ANY_FORMAT: set[str] = set(_EXTRAS)
 
 
 def _plain(given: Json) -> Json:
-    """A null is the same as no field, and 1.0 as 1."""
+    """Drop the null fields, and make 1.0 into 1."""
     return {
         key: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
         for key, value in given.items()
@@ -75,7 +76,7 @@ class WireRequest(Fields, ABC):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
-        """Raises `Refusal`."""
+        """Parse and check a body. Raises `Refusal`."""
         if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
             raise Refusal(413, f"the body has over {MAX_VALUES:,} values, which is the limit")
         try:
@@ -88,7 +89,7 @@ class WireRequest(Fields, ABC):
 
     @classmethod
     def of(cls, given: Json) -> Self:
-        """Raises `Refusal`."""
+        """Check a request's fields. Raises `Refusal`."""
         taken, aliases, ignored = cls._sorted(_plain(given))
         try:
             request = cls.model_validate(taken)
@@ -100,7 +101,7 @@ class WireRequest(Fields, ABC):
 
     @classmethod
     def _sorted(cls, given: Json) -> tuple[Json, dict[str, str], list[str]]:
-        """The fields that are honoured, the name under which each came, and those that are ignored."""
+        """Return the fields that are honoured, the name under which each came, and those that are ignored."""
         own = cls.model_fields
         known = own.keys() | cls.extra_names
         taken: Json = {}
@@ -128,21 +129,24 @@ class WireRequest(Fields, ABC):
         return self._ignored
 
     def use_store(self, store: ResponseStore, model: str) -> None:
-        """Called before `job`, for a format whose requests can refer to earlier replies."""
+        """Look up any earlier replies that the request refers to. It is called before `job`."""
 
     def in_own_words(self, refusal: Refusal) -> Refusal:
-        """The same refusal, with this request's fields in place of the library's options."""
+        """Reword a refusal, with this request's fields in place of the library's options."""
         names = {"template_vars": "chat_template_kwargs"} | self.field_names | self._aliases
-        message = rename_options(
-            refusal.message, names, lambda name, value: f"{name}={value.lower()}" if value else name
+
+        def as_field(mention: Mention) -> str | None:
+            field, value = names.get(mention.option), (mention.value or "").strip("\"'")
+            return field and (f"{field}={value.lower()}" if value else field)
+
+        param = refusal.param or next(filter(None, map(names.get, refusal.message.options)), None)
+        return Refusal(
+            refusal.status, refusal.message.spelled(as_field), refusal.code, param, refusal.lengths
         )
-        subject = message.partition(" ")[0]
-        param = refusal.param or (subject if subject in names.values() else None)
-        return Refusal(refusal.status, message, refusal.code, param, refusal.lengths)
 
     @abstractmethod
     def job(self) -> Job:
-        """Raises `Refusal`."""
+        """Turn the request into a job. Raises `Refusal`."""
 
     @abstractmethod
     def reply(self, model: str, results: list[Any]) -> Json: ...
@@ -179,7 +183,10 @@ class ReplyWriter(ABC):
 
     @abstractmethod
     def keep_alive(self) -> Iterator[Event]:
-        """An event that adds nothing. It may come before `begin`. Clients do not count SSE's comments."""
+        """Yield an event that adds nothing.
+
+        It may come before `begin`. Clients do not count SSE's comments.
+        """
 
     @abstractmethod
     def end(self) -> Iterator[Event]: ...
@@ -203,7 +210,10 @@ class Generation(WireRequest):
     enable_thinking: bool | None = None
 
     def options(self, **own: Any) -> Json:
-        """The options for `generate`, which checks their values. None stands for one that is not given."""
+        """Return the options for `generate`, which checks their values.
+
+        None stands for one that is not given.
+        """
         if not all(key.isdecimal() and len(key) < 10 for key in self.logit_bias):
             raise Refusal(400, "the keys of logit_bias must be token ids", "invalid_value", "logit_bias")
         own["logit_bias"] = {int(key): bias for key, bias in self.logit_bias.items()} or None
@@ -226,7 +236,7 @@ class Generation(WireRequest):
 
     @abstractmethod
     def generation(self) -> Generate:
-        """Raises `Refusal`."""
+        """Turn the request into a generation. Raises `Refusal`."""
 
     def job(self) -> Job:
         return self.generation()
@@ -278,7 +288,7 @@ def chat_logprobs(tokens: list[ScoredToken]) -> list[Json]:
 
 
 def schema_of(form: Json | None, name: str) -> Json | None:
-    """The `schema` option for a response format, or None for plain text."""
+    """Return the `schema` option for a response format, or None for plain text."""
     kind = "text" if form is None else form.get("type")
     if form is None or kind == "text":
         return None

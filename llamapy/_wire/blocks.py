@@ -26,7 +26,7 @@ class Block:
         return "".join(self.parts)
 
     def value(self) -> Any:
-        """The arguments of a call, or None if it was cut short."""
+        """Return the arguments of a call, or None if it was cut short."""
         try:
             return json.loads(self.text)
         except (ValueError, RecursionError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, ClassVar
@@ -71,17 +72,20 @@ class ChatRequest(ChoicesRequest):
     top_logprobs: TopCount = 0
     add_generation_prompt: bool = True
 
+    @functools.cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
+
     def generation(self) -> Generate:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", "invalid_value", "top_logprobs")
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        toolbox = Toolbox(self.tools)
-        self._ignored += toolbox.left_out
+        self._ignored += self.toolbox.left_out
         options = self.options(
             max_tokens=None if limit < 0 else limit,
             schema=schema_of(self.response_format, "response_format"),
             logprobs=self.top_logprobs if self.logprobs else None,
-            **toolbox.options(self.tool_choice, self.parallel_tool_calls),
+            **self.toolbox.options(self.tool_choice, self.parallel_tool_calls),
         )
         messages = [message.for_library() for message in self.messages]
         return Generate(
@@ -103,7 +107,7 @@ class _ChatWriter(ChoicesWriter):
 
     def __init__(self, model: str, request: ChatRequest) -> None:
         super().__init__(model, request)
-        self._toolbox = Toolbox(request.tools)
+        self._toolbox = request.toolbox
         self._custom: dict[int, llamapy.ToolCallDelta] = {}  # each choice's open call to a custom tool
 
     def begin(self, started: Started) -> Iterator[Event]:
@@ -125,7 +129,10 @@ class _ChatWriter(ChoicesWriter):
         return {"delta" if streams else "message": message, "logprobs": logprobs}
 
     def _calls(self, piece: Piece) -> Iterator[Json]:
-        """A custom tool's input is inside the JSON of its call, so that call is held until it is whole."""
+        """Write the calls of a piece.
+
+        A custom tool's input is inside the JSON of its call, so that call is held until it is whole.
+        """
         for delta in piece.calls:
             held = self._custom.pop(piece.index, None)
             if held and delta.id is None:

@@ -79,7 +79,10 @@ class _CompletionWriter(ChoicesWriter):
 
 
 def _echo_logprobs(echo: Echo) -> Json:
-    """A tokenizer can put a BOS or a space before the text."""
+    """Write the log-probabilities of an echoed prompt.
+
+    A tokenizer can put a BOS or a space before the text.
+    """
     spelled = b"".join(token.piece for token in echo.tokens).decode(errors="replace")
     return text_logprobs(echo.tokens, Offsets(len(echo.text) - len(spelled)))
 
@@ -98,7 +101,10 @@ def _spelling(token: ScoredToken) -> str:
 
 
 def _top(token: ScoredToken) -> dict[str, float]:
-    """The token itself is always among them. Of two with one spelling, the likelier stays."""
+    """List a token's likeliest alternatives.
+
+    The token itself is always among them. Of two with one spelling, the likelier stays.
+    """
     top: dict[str, float] = {}
     for each in (*token.top, token):
         top.setdefault(_spelling(each), logprob_of(each))

@@ -101,7 +101,7 @@ _LIKENESS = 0.84  # "max_token" and "temprature" are over it, and "trace_id" is 
 
 
 def respelled(name: str, value: Any) -> Json:
-    """The fields that mean the same as another server's field. Raises `Refusal`."""
+    """Return the fields that mean the same as another server's field. Raises `Refusal`."""
     if name in _OBJECTS:
         return _members(name, value)
     if name == "think":

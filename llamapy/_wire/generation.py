@@ -14,10 +14,12 @@ from .jobs import Job, ServedModel
 from .policy import FOR_CHATS
 from .refusal import Json, Refusal
 
-MAX_HELD = (
-    2**19
-)  # log-probabilities that a reply holds at once: its echoes, and all of one that is not streamed
+# Log-probabilities that a reply holds at once: its echoes, and all of one that is not streamed.
+MAX_HELD = 2**19
 MAX_ECHOED = 2**22  # log-probabilities of the echoes, over all the choices
+# Chunks of a stream that are joined at once. A backlog would otherwise be copied whole, at each stage on its
+# way to a client who may not be reading.
+_MAX_JOINED = 64
 
 
 class ScoredToken(NamedTuple):
@@ -65,7 +67,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Generate(Job):
-    """`n` choices for each prompt. Unless `streaming`, each is one piece, with only whole calls.
+    """Generates `n` choices for each prompt. Unless `streaming`, each is one piece, with only whole calls.
 
     `fallbacks` are the options that the protocol implies, where neither the client nor the operator sets
     them.
@@ -84,7 +86,7 @@ class Generate(Job):
         first = self.prompts[0]
         is_chat = isinstance(first, list) and bool(first) and isinstance(first[0], dict)
         served.policy.check("n", self.n * len(self.prompts))
-        return served.policy.applied(self.options, self.fallbacks, is_chat)
+        return served.policy.applied(self.options, self.fallbacks, is_chat, served.model.sampling_defaults)
 
     async def chat_tokens(self, served: ServedModel) -> list[int]:
         options = self._options(served)
@@ -101,9 +103,8 @@ class Generate(Job):
         context = await served.context()
         if self.suffix:
             prompts = [await asyncio.to_thread(infill, context.model, each, self.suffix) for each in prompts]
-        if not (
-            self.add_generation_prompt or options.get("prefill")
-        ):  # no reply is opened, so it is raw text
+        opens_reply = self.add_generation_prompt or options.get("prefill")
+        if not opens_reply:  # so it is raw text
             prompts = [await self.chat_tokens(served)]
             options = {name: value for name, value in options.items() if name not in FOR_CHATS}
         with ExitStack() as stack:
@@ -121,7 +122,7 @@ class Generate(Job):
             if n_echoed > MAX_HELD or n_echoed * self.n > MAX_ECHOED:
                 raise _too_many(f"{MAX_HELD:,} for the prompts, and {MAX_ECHOED:,} over all their choices")
             yield Started(n_tokens, [await _echo(context, each, n_top) for each in prompts if self.echo])
-            async with aclosing(self._pieces(choices, "schema" in options)) as batches:
+            async with aclosing(self._pieces(choices, "schema" in options or "tools" in options)) as batches:
                 async for pieces in batches:
                     yield pieces
 
@@ -136,9 +137,14 @@ class Generate(Job):
                 news.clear()
                 ready = [c for c in unfinished if c.ending or (self.streaming and c.unsent)]
                 if ready:
-                    for choice in [choice for choice in ready if choice.ending]:
+                    pieces = {choice: choice.take(self.streaming) for choice in ready}
+                    for choice in [choice for choice, piece in pieces.items() if piece.ending]:
                         del unfinished[choice]
-                    yield [choice.take(self.streaming) for choice in ready]
+                    yield list(pieces.values())
+                if self.streaming and any(choice.unsent for choice in unfinished):
+                    await asyncio.sleep(0)  # so that a cancellation can come between two parts of a backlog
+                    news.set()
+                    continue
                 for choice in unfinished:
                     if choice.error:
                         raise choice.error
@@ -204,8 +210,9 @@ class _Choice:
         reading.news.set()
 
     def take(self, streaming: bool) -> Piece:
-        chunks, self.unsent = self.unsent, []
-        piece = piece_of(self._index, chunks, self._vocab, self.ending)
+        count = _MAX_JOINED if streaming else len(self.unsent)
+        chunks, self.unsent = self.unsent[:count], self.unsent[count:]
+        piece = piece_of(self._index, chunks, self._vocab, None if self.unsent else self.ending)
         return only_whole_calls(piece, self._reply) if self._reply and not streaming else piece
 
 
@@ -239,7 +246,7 @@ def _token(vocab: llamapy.Vocab, token: int, logprob: float | None, top: dict[in
 
 
 def _seed(options: Json, number: int) -> int:
-    """Each choice needs a seed of its own, or all would be the same."""
+    """Derive a choice's seed. Each choice needs a seed of its own, or all would be the same."""
     seed: int | None = options.get("seed")
     return -1 if seed is None or seed == -1 else (seed + number) % 2**64
 

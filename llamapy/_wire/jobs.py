@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -51,7 +52,7 @@ class ModelHost(Protocol):
     def about(self) -> About: ...
 
     def run(self, job: Job) -> AsyncGenerator[Any, None]:
-        """The job's results. Closing the generator stops the job. Raises `Refusal`."""
+        """Yield the job's results. Closing the generator stops the job. Raises `Refusal`."""
 
 
 class Job(ABC):
@@ -75,6 +76,7 @@ class ServedModel:
         self._openers: dict[str, Callable[[], Any]] = {"context": open_context, "embedder": open_embedder}
         self._opened: dict[str, Any] = {}
         self._opening = threading.Lock()
+        self.longest: int | None = None  # the most tokens of a request that memory was last seen to allow
 
     @property
     def state(self) -> State:
@@ -87,14 +89,16 @@ class ServedModel:
 
     @property
     def about(self) -> About:
-        model, context = self.model, self.opened_context
-        longest = context.max_length if context else model.n_ctx_train
+        model = self.model
+        longest = self.longest or model.n_ctx_train
         return About(longest, model.generates, "image" in model.modalities, placement_of(model))
 
     def open(self, kind: Literal["context", "embedder"]) -> Any:
         with self._opening:
             if kind not in self._opened:
-                self._opened[kind] = self._openers[kind]()
+                self._opened[kind] = opened = self._openers[kind]()
+                if kind == "context":
+                    self.longest = opened.reachable_length()
             return self._opened[kind]
 
     def open_main(self) -> None:
@@ -119,7 +123,16 @@ class ServedModel:
                     has_begun = True
                     yield result
         except Exception as error:
-            raise refusal_of(error, has_begun) from None
+            if isinstance(error, llamapy.ContextFullError):
+                self._note_limit(error.limit)
+            refusal = refusal_of(error, has_begun)
+            traceback.clear_frames(error.__traceback__)  # their cycles would keep the prompt for a long time
+            raise refusal from None
+
+    def _note_limit(self, limit: int | None) -> None:
+        context = self.opened_context
+        if context and limit and limit < context.max_length:
+            self.longest = limit
 
 
 class Open(Job):
@@ -138,7 +151,7 @@ class Vectors:
 
 @dataclass(frozen=True)
 class Embed(Job):
-    """With a `query`, the texts are documents to rank."""
+    """Embeds texts. With a `query`, the texts are documents to rank."""
 
     texts: list[str]
     query: str | None = None
@@ -163,7 +176,7 @@ class Embed(Job):
 
 @dataclass(frozen=True)
 class Call(Job):
-    """One of the model's own methods."""
+    """Calls one of the model's own methods."""
 
     method: Literal["tokenize", "detokenize"]
     argument: Any

@@ -132,13 +132,13 @@ class MessageRequest(Generation):
             prefill=messages[-1]["role"] == "assistant" or None,
             **self._tool_options(),
         )
-        asks_template = self.chat_template_kwargs.keys() & {"enable_thinking", "thinking", "reasoning_effort"}
-        return Generate(
-            [messages], options, self.stream, 1, {} if asks_template else {"reasoning_effort": "none"}
-        )
+        return Generate([messages], options, self.stream, 1, {"reasoning_effort": "none"})
 
     def _tool_options(self) -> Json:
-        """A tool with a type of Anthropic's runs there, or has a schema that only its models know."""
+        """Translate the tools, without the hosted ones.
+
+        A tool with a type of Anthropic's runs there, or has a schema that only its models know.
+        """
         choice = self.tool_choice
         own = [tool for tool in self.tools if tool.get("type") in (None, "custom")]
         hosted = [tool for tool in self.tools if tool.get("type") not in (None, "custom")]
@@ -191,7 +191,10 @@ def _result(block: _Block) -> Json:
 
 
 def _messages(message: _Message) -> list[Json]:
-    """Tools' results are blocks of a user's message here, and messages of their own in the library."""
+    """Translate one message.
+
+    Tools' results are blocks of a user's message here, and messages of their own in the library.
+    """
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     results, calls, thoughts, rest = [], [], [], []

@@ -8,6 +8,8 @@ from typing import Any
 
 import llamapy
 
+from .._util.wording import wording_of
+
 Json = dict[str, Any]
 
 logger = logging.getLogger("llamapy.server")
@@ -43,7 +45,7 @@ class Refusal(Exception):
         lengths: tuple[int, int] | None = None,  # of a prompt that is too long, and of the context
     ) -> None:
         super().__init__(status, message, code, param, lengths)
-        self.status, self.message, self.code, self.param = status, message[:_LONGEST_MESSAGE], code, param
+        self.status, self.message, self.code, self.param = status, wording_of(message), code, param
         self.lengths = lengths
 
     @property
@@ -62,9 +64,10 @@ class Refusal(Exception):
         return {"type": "error", "error": {"type": kind, "message": self._opened_with(_ANTHROPIC_TOO_LONG)}}
 
     def _opened_with(self, words: str) -> str:
+        message = self.message[:_LONGEST_MESSAGE]
         if not self.lengths:
-            return self.message
-        return f"{words.format(*self.lengths)} ({self.message}; see --ctx-size and --context-shift)"
+            return message
+        return f"{words.format(*self.lengths)} ({message}; see --ctx-size and --context-shift)"
 
 
 def unsupported(name: str, why: str = "") -> Refusal:
@@ -81,18 +84,18 @@ def refusal_of(error: Exception, has_begun: bool = False) -> Refusal:
         case Refusal():
             return error
         case llamapy.QueueFullError():
-            return Refusal(429, str(error), "rate_limit_exceeded")
+            return Refusal(429, wording_of(error), "rate_limit_exceeded")
         case llamapy.ContextFullError():
             lengths = (error.n_tokens, error.limit) if error.n_tokens and error.limit else None
-            return Refusal(400, str(error), "context_length_exceeded", None, lengths)
+            return Refusal(400, wording_of(error), "context_length_exceeded", None, lengths)
         case llamapy.ClosedError() | llamapy.DeviceError() | llamapy.LoadError():
-            return unavailable(str(error))
+            return unavailable(wording_of(error))
         case llamapy.GrammarError() if has_begun:
-            return Refusal(422, str(error), "invalid_reply")
+            return Refusal(422, wording_of(error), "invalid_reply")
         case llamapy.Error() if has_begun:
-            return Refusal(500, str(error))
+            return Refusal(500, wording_of(error))
         case llamapy.Error() | ValueError() | TypeError() if not has_begun:
-            return Refusal(400, str(error))
+            return Refusal(400, wording_of(error))
     # Without its message, which could quote a prompt.
     logger.error(
         "%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))

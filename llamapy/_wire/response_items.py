@@ -62,7 +62,7 @@ def _content(content: str | list[_Part]) -> str | list[Json]:
 
 
 def messages_of(items: list[InputItem]) -> list[Json]:
-    """The reasoning, the text and the calls of one turn come as separate items."""
+    """Join items into messages. The reasoning, the text and the calls of one turn come as separate items."""
     messages: list[Json] = []
 
     def turn(must_lack: tuple[str, ...] = ()) -> Json:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections.abc import Iterator
@@ -78,19 +79,19 @@ class ResponseRequest(Generation):
         if self.store:
             self._store.add(model, response, [item.model_dump(exclude_unset=True) for item in self._items])
 
+    @functools.cached_property
     def toolbox(self) -> Toolbox:
         return Toolbox([*self.tools, *(tool for item in self._items for tool in item.tools)])
 
     def generation(self) -> Generate:
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        toolbox = self.toolbox()
-        self._ignored += toolbox.left_out
+        self._ignored += self.toolbox.left_out
         options = self.options(
             max_tokens=self.max_output_tokens,
             schema=schema_of(self.text.format, "text.format"),
             logprobs=self.top_logprobs if has_logprobs else None,
             reasoning_effort=self.reasoning.effort,
-            **toolbox.options(self.tool_choice, self.parallel_tool_calls),
+            **self.toolbox.options(self.tool_choice, self.parallel_tool_calls),
         )
         if not (messages := messages_of(self._items)):
             raise Refusal(400, "input has no messages", "invalid_value", "input")
@@ -119,7 +120,7 @@ class _ResponseWriter(BlockWriter):
         self._request = request
         self._key, self._created = new_id(""), int(time.time())
         self._numbers = itertools.count()
-        self._toolbox = request.toolbox()
+        self._toolbox = request.toolbox
         self._is_announced = False
 
     def _event(self, name: str, /, **fields: Any) -> Event:
@@ -223,7 +224,7 @@ class _ResponseWriter(BlockWriter):
         yield self._event(f"response.{response['status']}", response=response)
 
     def fail(self, refusal: Refusal) -> Iterator[Event]:
-        """OpenAI's client raises only for an event that has an `error`."""
+        """End the stream with an error. OpenAI's client raises only for an event that has an `error`."""
         code = refusal.code if refusal.lengths or refusal.status == 429 else "server_error"
         error = {"code": code, "message": refusal.for_openai()["error"]["message"]}
         yield self._event("error", **error, param=None, **refusal.for_openai())

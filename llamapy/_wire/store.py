@@ -49,7 +49,7 @@ class ResponseStore:
         return found
 
     def output(self, response_id: str, model: str) -> list[Json] | None:
-        """None if it is gone, or if another model made it."""
+        """Return a stored response's output, or None if it is gone, or if another model made it."""
         found: list[Json] | None = self._get(response_id, "output", model)
         return found
 

@@ -102,7 +102,10 @@ def _named(choice: Json) -> Json:
 
 
 def _custom(tool: Json) -> Json:
-    """A custom tool's grammar is shown to the model, but not enforced."""
+    """Describe a custom tool as a function.
+
+    A custom tool's grammar is shown to the model, but not enforced.
+    """
     form, description = tool.get("format"), tool.get("description") or ""
     grammar = form.get("grammar", form) if isinstance(form, dict) else None
     if isinstance(grammar, dict) and grammar.get("definition"):
@@ -113,7 +116,7 @@ def _custom(tool: Json) -> Json:
 
 
 def custom_input(arguments: str) -> str:
-    """The string that a custom tool was called with. That of a call that was cut short is empty."""
+    """Return the string that a custom tool was called with. That of a call that was cut short is empty."""
     try:
         return str(json.loads(arguments)["input"])
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -27,7 +27,22 @@ from .llama_tokenizer import LlamaTokenizer
 _PADDING = 256  # llama.cpp rounds a context's size up to this
 
 
+class _Setting:
+    """An argument of `Llama` that programs also assign afterwards, and that then takes effect as well."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, llama: LlamaCore | None, _owner: type | None = None) -> Any:
+        return self if llama is None else llama._given[self._name]
+
+    def __set__(self, llama: LlamaCore, value: Any) -> None:
+        llama._open(llama._given | {self._name: value})
+
+
 class LlamaCore:
+    chat_format, chat_handler, draft_model, spm_infill, cache = (_Setting() for _ in range(5))
+
     def __init__(
         self,
         model_path: str,
@@ -79,43 +94,57 @@ class LlamaCore:
         **kwargs: Any,  # llama-cpp-python ignores them too, and libraries pass some
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
-        _opening.check(given)
         if not Path(model_path).exists():
             raise ValueError(f"Model path does not exist: {model_path}")
-        self.model_path, self.verbose, self.chat_handler = str(model_path), verbose, chat_handler
+        self.model_path, self.verbose = str(model_path), verbose
         self.last_n_tokens_size, self._logits_all = last_n_tokens_size, logits_all
-        self.cache: BaseLlamaCache | None = None
         self.set_seed(seed)
-        with as_the_peers_errors():
-            self._weights: llamapy.Model | None = _opening.shared_weights(Path(model_path), given)
-            self.chat_format, self._format = _opening.chat_format(self._weights, given)
-            model = self._model = self._weights.with_chat_template(self._format.template)
-            self.metadata, self.tokenizer_ = dict(model.metadata), LlamaTokenizer(model)
-            self.context_params = SimpleNamespace(n_ctx=n_ctx or model.n_ctx_train, embeddings=embedding)
-            self.n_batch = min(self.context_params.n_ctx, n_batch)
-            self._embedder: llamapy.Embedder | None = None
-            self._evaluated: Evaluated | None = None
-            if embedding and not vocab_only:
-                self._embedder = model.embedder(**_opening.embedder_options(model, given, self.n_ctx()))
-            self._options = {} if vocab_only else _opening.context_options(model, given, self.n_ctx())
-            if not (embedding or vocab_only) and model.generates:
-                self._open_context()
+        self._weights: llamapy.Model | None = None
+        self._given: dict[str, Any] = {}
+        self._embedder: llamapy.Embedder | None = None
+        self._evaluated: Evaluated | None = None
+        self._open(given | {"cache": None})
 
-    def _open_context(self) -> Evaluated:
-        """Requests that are under way keep the context that they began in."""
-        context = self._model.context(**self._options, **(self.cache.options if self.cache else {}))
-        tokens = self._evaluated.tokens if self._evaluated else []
-        self._evaluated = Evaluated(context)
-        self._evaluated.tokens = tokens
-        return self._evaluated
+    def _open(self, given: dict[str, Any]) -> None:
+        """Open what these arguments ask for. If that fails, the earlier ones stay in effect.
+
+        Requests that are under way keep the context that they began in.
+        """
+        _opening.check(given)
+        with as_the_peers_errors():
+            weights = _opening.weights_for(given, self._given, self._weights)
+            name, form = _opening.chat_format(weights, given)
+            model, n_ctx = weights.with_chat_template(form.template), given["n_ctx"] or weights.n_ctx_train
+            has_weights, padded = not given["vocab_only"], n_ctx + -n_ctx % _PADDING
+            options = _opening.context_options(model, given, padded) if has_weights else {}
+            if given["embedding"] and has_weights and not self._embedder:
+                self._embedder = model.embedder(**_opening.embedder_options(model, given, padded))
+            needs_context = has_weights and model.generates and not given["embedding"]
+            evaluated = Evaluated(model.context(**options)) if needs_context or self._evaluated else None
+        if evaluated and self._evaluated:
+            evaluated.tokens = self._evaluated.tokens
+        self._given, self._weights, self._model = given | {"chat_format": name}, weights, model
+        self._format, self._options, self._evaluated = form, options, evaluated
+        self.metadata, self._tokenizer = dict(model.metadata), LlamaTokenizer(model)
+        self.context_params = SimpleNamespace(n_ctx=n_ctx, embeddings=given["embedding"])
+        self.n_batch = min(n_ctx, given["n_batch"])
+
+    @property
+    def tokenizer_(self) -> LlamaTokenizer:
+        return self._tokenizer
+
+    @tokenizer_.setter
+    def tokenizer_(self, tokenizer: Any) -> None:
+        _opening.check(self._given | {"tokenizer": tokenizer})
 
     @property
     def _state(self) -> Evaluated:
         with as_the_peers_errors():
-            return self._evaluated or self._open_context()
+            self._evaluated = self._evaluated or Evaluated(self._model.context(**self._options))
+        return self._evaluated
 
     def close(self) -> None:
-        """The weights are freed with the last `Llama` over them."""
+        """Free the context. The weights are freed with the last `Llama` over them."""
         for each in (self._evaluated and self._evaluated.context, self._embedder, self._model):
             if each:
                 each.close()
@@ -128,11 +157,7 @@ class LlamaCore:
         self.close()
 
     def set_cache(self, cache: BaseLlamaCache | None) -> None:
-        if cache:
-            _ = cache.options  # it raises for a kind that is not supported
         self.cache = cache
-        with as_the_peers_errors():
-            self._open_context()
 
     def set_seed(self, seed: int) -> None:
         self._seed, self._seeds = (
@@ -233,11 +258,16 @@ class LlamaCore:
         logits_processor: LogitsProcessorList | None = None,
         grammar: LlamaGrammar | None = None,
     ) -> int:
-        """A next token for what has been evaluated, which it does not join."""
+        """Sample a next token for what has been evaluated, which it does not join."""
         given = dict(locals())
         options = self._generation_options(given, Steering(given, self._model.vocab))
         with as_the_peers_errors(), self._state.sequence().fork() as fork:
-            return next(iter(fork.generate(max_tokens=1, **options).tokens), self.token_eos())
+            reply = fork.generate(max_tokens=1, **options)
+        return reply.tokens[0] if reply.tokens else self._end_of(reply)
+
+    def _end_of(self, reply: llamapy.Completion) -> int:
+        """Return the token that ended a reply. A grammar that is complete ends it with none."""
+        return self.token_eos() if reply.stop_token is None else reply.stop_token
 
     def generate(
         self,
@@ -262,7 +292,7 @@ class LlamaCore:
     ) -> Generator[int, Sequence[int] | None, None]:
         """Yield tokens, the end of a reply among them, until the caller stops.
 
-        Tokens that are sent join them.
+        Tokens that are sent join them. Processors and criteria are called once for each token that is taken.
         """
         given = dict(locals())
         state, steering = self._state, Steering(given, self._model.vocab)
@@ -272,11 +302,14 @@ class LlamaCore:
             options: dict[str, Any] = self._generation_options(given, steering) | {
                 "max_tokens": self.n_ctx() + 1 - len(so_far)
             }
-            with as_the_peers_errors(), state.context.stream(so_far, **options) as stream:
+            state.tokens, run_ahead = so_far, not steering.is_needed
+            with (
+                as_the_peers_errors(),
+                state.context.stream(so_far, run_ahead=run_ahead, **options) as stream,
+            ):
                 for token in self._tokens_of(stream, steering):
-                    state.tokens = so_far
                     sent = yield token
-                    so_far = [*so_far, token, *(sent or ())]
+                    state.tokens = so_far = [*so_far, token, *(sent or ())]
                     if sent:
                         break
                 else:
@@ -287,7 +320,7 @@ class LlamaCore:
         for chunk in stream:
             yield from chunk.tokens
             if chunk.finish_reason == "stop" and not steering.has_stopped:
-                yield self.token_eos()
+                yield self._end_of(stream.completion)
 
     def save_state(self) -> LlamaState:
         with as_the_peers_errors():

@@ -10,7 +10,10 @@ from typing import Any
 
 
 def download(repo_id: str, pattern: str, others: Sequence[str] = (), **where: Any) -> str:
-    """`where` has `local_dir` and `cache_dir`. Without the hub, what was downloaded before will do."""
+    """Download the file that matches.
+
+    `where` has `local_dir` and `cache_dir`. Without the hub, what was downloaded before will do.
+    """
     import huggingface_hub  # slow to import
 
     try:

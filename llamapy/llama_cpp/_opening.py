@@ -45,7 +45,10 @@ _weights: weakref.WeakValueDictionary[object, llamapy.Model] = weakref.WeakValue
 
 @contextmanager
 def as_the_peers_errors() -> Iterator[None]:
-    """Programs catch `ValueError` for what is wrong with a file or a request. The rest are `RuntimeError`."""
+    """Raise the kinds of error that llama-cpp-python does.
+
+    Programs catch `ValueError` for what is wrong with a file or a request. The rest are `RuntimeError`.
+    """
     try:
         yield
     except (
@@ -87,9 +90,18 @@ def _model_options(given: Given) -> dict[str, Any]:
     return options
 
 
-def shared_weights(path: Path, given: Given) -> llamapy.Model:
-    """The caller keeps the result for as long as others may share it, and never closes it."""
-    options, status = _model_options(given), path.stat()
+def weights_for(given: Given, earlier: Given, held: llamapy.Model | None) -> llamapy.Model:
+    """Load the weights, unless those `held` under the `earlier` arguments, or another `Llama`'s, will do.
+
+    The caller keeps the result for as long as others may share it, and never closes it.
+    """
+    options = _model_options(given)
+    if earlier and held is None:
+        raise llamapy.ClosedError("the model is closed")
+    if held and options == _model_options(earlier):
+        return held
+    path = Path(given["model_path"])
+    status = path.stat()
     key = path.resolve(), status.st_mtime_ns, status.st_size, repr(options)
     if given["n_gpu_layers"] and given["n_gpu_layers"] > 0 and not llama_supports_gpu_offload():
         raise ValueError("n_gpu_layers cannot be honoured, since there is no GPU; -1 uses any that there is")
@@ -130,7 +142,10 @@ def _compute_options(given: Given) -> dict[str, Any]:
 
 
 def context_options(model: llamapy.Model, given: Given, n_ctx: int) -> dict[str, Any]:
-    """`n_ctx` limits each request. The context grows, so that threads have room side by side."""
+    """Return the options for `Model.context`.
+
+    `n_ctx` limits each request. The context grows, so that threads have room side by side.
+    """
     options = _compute_options(given) | {"draft": "lookup" if given["draft_model"] else "auto"}
     options |= {name: given[name] for name, unset in _UNSET.items() if given[name] not in (None, *unset)}
     if n_ctx > model.n_ctx_train:
@@ -146,15 +161,20 @@ def context_options(model: llamapy.Model, given: Given, n_ctx: int) -> dict[str,
         for name in ("type_k", "type_v")
         if given[name] is not None
     }
-    if given["lora_path"]:
-        options["adapters"] = {model.adapter(given["lora_path"]): given["lora_scale"]}
-    return options
+    return options | _adapters(model, given) | (given["cache"].options if given["cache"] else {})
+
+
+def _adapters(model: llamapy.Model, given: Given) -> dict[str, Any]:
+    return (
+        {"adapters": {model.adapter(given["lora_path"]): given["lora_scale"]}} if given["lora_path"] else {}
+    )
 
 
 def embedder_options(model: llamapy.Model, given: Given, n_ctx: int) -> dict[str, Any]:
-    """A text is cut at the batch's size. A model that states no pooling gives a vector for each token."""
-    if given["lora_path"]:
-        raise ValueError("lora_path is not supported with embedding=True")
+    """Return the options for `Model.embedder`.
+
+    A text is cut at the batch's size. A model that states no pooling gives a vector for each token.
+    """
     stated = int(model.metadata.get(f"{model.architecture}.pooling_type", 0))
     pooling = name_of(
         "LLAMA_POOLING_TYPE_",
@@ -162,4 +182,4 @@ def embedder_options(model: llamapy.Model, given: Given, n_ctx: int) -> dict[str
         "pooling_type",
     )
     longest = max(4, min(n_ctx, given["n_batch"], model.n_ctx_train or n_ctx))
-    return _compute_options(given) | {"pooling": pooling, "n_ctx": longest}
+    return _compute_options(given) | _adapters(model, given) | {"pooling": pooling, "n_ctx": longest}

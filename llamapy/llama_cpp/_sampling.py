@@ -61,7 +61,10 @@ class Steering:
 
 
 def options_of(given: Mapping[str, Any], steering: Steering) -> dict[str, Any]:
-    """`tfs_z` and `penalize_nl` are left out, since llama.cpp no longer has them."""
+    """Translate a call's arguments.
+
+    `tfs_z` and `penalize_nl` are left out, since llama.cpp no longer has them.
+    """
     options = {name: given[name] for name in _SAME if given.get(name) is not None}
     temperature = given.get("temperature", given.get("temp"))
     if temperature is not None and temperature < 0:

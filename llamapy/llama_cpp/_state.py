@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,10 @@ import llamapy
 
 @dataclass
 class LlamaState:
-    """It can be pickled. `llama_state` is a saved sequence, and `scores` has the next token's logits."""
+    """A saved state.
+
+    It can be pickled. `llama_state` is a saved sequence, and `scores` has the next token's logits.
+    """
 
     input_ids: NDArray[np.intc]
     scores: NDArray[np.float32]
@@ -31,8 +35,29 @@ class Evaluated:
 
     def __init__(self, context: llamapy.Context) -> None:
         self.context, self.lock = context, threading.RLock()
-        self.tokens: list[int] = []
+        self._noting = threading.RLock()  # not `lock`, which is held while a processor may read the tokens
+        self._tokens: list[int] = []
+        self._prompt: Callable[[], list[int]] | None = None  # it comes before those, and is not yet tokenized
         self._sequence = context.sequence()
+
+    def note(self, prompt: Callable[[], list[int]], reply: list[int]) -> None:
+        """Take a completion's tokens. Few programs read them, so a chat is not rendered again until then."""
+        with self._noting:
+            self._prompt, self._tokens = prompt, reply
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens so far, or none after a prompt with media."""
+        with self._noting:
+            if self._prompt:
+                prompt = self._prompt()
+                self._prompt, self._tokens = None, [] if -1 in prompt else prompt + self._tokens
+            return self._tokens
+
+    @tokens.setter
+    def tokens(self, tokens: list[int]) -> None:
+        with self._noting:
+            self._prompt, self._tokens = None, tokens
 
     def sequence(self) -> llamapy.Sequence:
         with self.lock:
@@ -42,7 +67,7 @@ class Evaluated:
             return self._sequence.feed(tokens[len(held) :]) if len(tokens) > len(held) else self._sequence
 
     def logits_at(self, position: int) -> NDArray[np.float32]:
-        """For the token after the one at `position`."""
+        """Return the logits for the token after the one at `position`."""
         with self.lock:
             if position == len(self.tokens) - 1:
                 return self.sequence().logits
@@ -64,7 +89,10 @@ class Evaluated:
             )
 
     def load(self, state: LlamaState) -> None:
-        """A state that llama-cpp-python saved has another format, so its tokens are evaluated again."""
+        """Restore a state.
+
+        A state that llama-cpp-python saved has another format, so its tokens are evaluated again.
+        """
         with self.lock, tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "state")).write_bytes(state.llama_state)
             tokens = [int(token) for token in state.input_ids[: state.n_tokens]]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from typing_extensions import Self
@@ -46,36 +48,44 @@ class Llama(LlamaCore):
         cache_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> Self:
-        """`filename` is a pattern, such as "*q8_0.gguf", that one file of the repository matches."""
+        """Download a model, and open it.
+
+        `filename` is a pattern, such as "*q8_0.gguf", that one file of the repository matches.
+        """
         where = {"local_dir": local_dir, "cache_dir": cache_dir}
         return cls(_hub.download(repo_id, filename or "*.gguf", additional_files or (), **where), **kwargs)
 
-    def _options_for(self, tokens: list[int], given: Mapping[str, Any]) -> Json:
-        room = self.n_ctx() - len(tokens)
-        if room <= 0:
-            raise ValueError(f"Requested tokens ({len(tokens)}) exceed context window of {self.n_ctx()}")
+    def _options_for(self, given: Mapping[str, Any]) -> Json:
         asked = given["max_tokens"]
         options = self._generation_options(given, Steering(given, self._model.vocab))
-        return options | {"max_tokens": room if asked is None or asked <= 0 else min(asked, room)}
+        return options | {
+            "max_tokens": None if asked is None or asked <= 0 else asked,
+            "max_length": self.n_ctx(),
+        }
 
-    def _note(self, prompt: list[int], reply: llamapy.Completion) -> None:
-        """What has been evaluated lacks a reply's last token, unless the model ended it, and any media."""
-        is_whole = reply.finish_reason != "length" and reply.stop_string is None
-        self._state.tokens = (
-            [] if -1 in prompt else prompt + (reply.tokens if is_whole else reply.tokens[:-1])
-        )
-        if isinstance(self.cache, LlamaDiskCache):
-            self._state.context.flush()
+    def _start(self, prompt: llamapy.Prompt, options: Json) -> llamapy.Stream:
+        """Start a reply. Raises `ValueError` if the prompt leaves it no room."""
+        try:
+            stream = self._state.context.stream(prompt, **options)
+            if (n_tokens := stream.usage.prompt_tokens) < self.n_ctx():
+                return stream
+        except llamapy.ContextFullError as error:
+            n_tokens = error.n_tokens or self.n_ctx()
+        raise ValueError(f"Requested tokens ({n_tokens}) exceed context window of {self.n_ctx()}")
 
-    def _whole(self, prompt: llamapy.Prompt, tokens: list[int], options: Json) -> llamapy.Completion:
-        reply = self._state.context.generate(prompt, **options)
-        self._note(tokens, reply)
-        return reply
-
-    def _streamed(self, prompt: llamapy.Prompt, tokens: list[int], options: Json) -> Iterator[llamapy.Chunk]:
-        with as_the_peers_errors(), self._state.context.stream(prompt, **options) as stream:
+    def _chunks(self, stream: llamapy.Stream, prompt: Callable[[], list[int]]) -> Iterator[llamapy.Chunk]:
+        """Read a reply, and note what was evaluated. That lacks its last token, unless the model ended it."""
+        with as_the_peers_errors(), stream:
             yield from stream
-            self._note(tokens, stream.completion)
+            reply = stream.completion
+            is_whole = reply.finish_reason != "length" and reply.stop_string is None
+            self._state.note(prompt, reply.tokens if is_whole else reply.tokens[:-1])
+            if isinstance(self.cache, LlamaDiskCache):
+                self._state.context.flush()
+
+    def _whole(self, stream: llamapy.Stream, prompt: Callable[[], list[int]]) -> llamapy.Completion:
+        deque(self._chunks(stream, prompt), maxlen=0)
+        return stream.completion
 
     def create_completion(
         self,
@@ -105,26 +115,26 @@ class Llama(LlamaCore):
         grammar: LlamaGrammar | None = None,
         logit_bias: dict[int, float] | None = None,
     ) -> Any:
-        """A `CreateCompletionResponse`, or with `stream` an iterator of them.
+        """Return a `CreateCompletionResponse`, or with `stream` an iterator of them.
 
         `max_tokens` of -1 is no limit.
         """
         given, vocab = dict(locals()), self._model.vocab
         with as_the_peers_errors():
             tokens = self._prompt_tokens(prompt, suffix)
-            options = self._options_for(tokens, given) | {"logprobs": logprobs}
+            reply = self._start(tokens, self._options_for(given) | {"logprobs": logprobs})
             text = prompt if isinstance(prompt, str) else self._model.detokenize(tokens)
             echoes = echo and not stream
             writer = TextWriter(
                 model or self.model_path, vocab, logprobs is not None, 0 if echoes else len(text)
             )
             if stream:
-                return writer.chunks(self._streamed(tokens, tokens, options))
+                return writer.chunks(self._chunks(reply, tokens.copy))
             scored = []
             if echoes and logprobs is not None:
                 score = self._state.context.score(tokens, top=logprobs) if len(tokens) > 1 else None
                 scored = scored_prompt(vocab, tokens, score)[tokens[0] == vocab.bos :]
-            return writer.whole(self._whole(tokens, tokens, options), text if echo else "", scored)
+            return writer.whole(self._whole(reply, tokens.copy), text if echo else "", scored)
 
     __call__ = create_completion
 
@@ -168,14 +178,11 @@ class Llama(LlamaCore):
         logprobs: bool | None = None,
         top_logprobs: int | None = None,
     ) -> Any:
-        """A `CreateChatCompletionResponse`, or with `stream` an iterator of chunks."""
+        """Return a `CreateChatCompletionResponse`, or with `stream` an iterator of chunks."""
         given, chat = dict(locals()), list(map(_with_tool_calls, messages))
         offered = tools or functions or None
         with as_the_peers_errors():
-            tokens = self._model.chat_tokens(chat, offered)
-            options: Json = self._options_for(tokens, given) | {
-                "logprobs": (top_logprobs or 0) if logprobs else None
-            }
+            options: Json = self._options_for(given) | {"logprobs": (top_logprobs or 0) if logprobs else None}
             options["stop"] = options["stop"] + list(self._format.stop)
             if offered:
                 options |= {"tools": offered, "tool_choice": tool_choice or function_call or "auto"}
@@ -184,12 +191,13 @@ class Llama(LlamaCore):
                     "schema": response_format
                 }
             writer = ChatWriter(model or self.model_path, self._model.vocab, bool(logprobs))
+            reply, tokens = self._start(chat, options), partial(self._model.chat_tokens, chat, offered)
             if stream:
-                return writer.chunks(self._streamed(chat, tokens, options))
-            return writer.whole(self._whole(chat, tokens, options))
+                return writer.chunks(self._chunks(reply, tokens))
+            return writer.whole(self._whole(reply, tokens))
 
     def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
-        """The same, as the objects of the `openai` package."""
+        """Complete a chat, and return the objects of the `openai` package."""
         from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
         result = self.create_chat_completion(*args, **kwargs)
@@ -206,7 +214,7 @@ class Llama(LlamaCore):
         truncate: bool = True,
         return_count: bool = False,
     ) -> Any:
-        """A vector for each text, or if the model does not pool, a list of them with one for each token."""
+        """Return a vector for each text, or if the model does not pool, one for each of its tokens."""
         if not (embedder := self._embedder):
             raise RuntimeError("Llama model must be created with embedding=True to call this method")
         texts = [input] if isinstance(input, str) else list(input)

@@ -14,7 +14,10 @@ from . import _hub
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """None is the file's own template. `stop` ends a reply under a model whose tokens do not."""
+    """A template, and its stop strings.
+
+    None is the file's own template. `stop` ends a reply under a model whose tokens do not.
+    """
 
     template: str | None
     stop: tuple[str, ...] = ()
@@ -25,7 +28,7 @@ _NO_REPEATS = "{% if not loop.first and loop.previtem.role == m.role %}{{ raise_
 
 
 def _turns(stop: str, start: str = "", **frames: tuple[str, str]) -> ChatFormat:
-    """A template that puts each role's text between two strings.
+    """Make a template that puts each role's text between two strings.
 
     The library folds in a role that it lacks.
     """
@@ -111,7 +114,7 @@ class Jinja2ChatFormatter:
 
 
 class Llava15ChatHandler:
-    """It names a projector. The prompt comes from the model's own template, whatever the handler's family."""
+    """Names a projector. The prompt comes from the model's own template, whatever the handler's family."""
 
     def __init__(self, clip_model_path: str, verbose: bool = True, use_gpu: bool = True) -> None:
         if not Path(clip_model_path).exists():

@@ -23,7 +23,7 @@ def llama_supports_gpu_offload() -> bool:
 
 
 def name_of(prefix: str, value: int, parameter: str) -> str:
-    """llamapy's word for a constant, such as "row" for LLAMA_SPLIT_MODE_ROW."""
+    """Return llamapy's word for a constant, such as "row" for LLAMA_SPLIT_MODE_ROW."""
     for name, each in globals().items():
         if name.startswith(prefix) and each == value:
             return name.removeprefix(prefix).lower()

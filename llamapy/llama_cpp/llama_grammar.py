@@ -12,7 +12,7 @@ __all__ = ["LlamaGrammar"]
 
 @dataclass(frozen=True)
 class LlamaGrammar:
-    """`options` are those of `Context.generate` that hold a reply to it."""
+    """A grammar or a schema. `options` are those of `Context.generate` that hold a reply to it."""
 
     options: dict[str, Any]
 

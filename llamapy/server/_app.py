@@ -66,7 +66,7 @@ def create_app(
     max_requests: int = 128,
     max_body: int = 2**25,
 ) -> Starlette:
-    """An ASGI app that serves `context` in this process, as `name`, by default that of its file.
+    """Make an ASGI app that serves `context` in this process, as `name`, by default that of its file.
 
     `embedder` serves embeddings or reranking, in place of one over the context's model. The rest are as the
     flags of `llamapy server`. The context and its model must stay open, and the app never closes them.
@@ -87,7 +87,7 @@ class _Reports:
         self._service, self._created = service, int(time.time())
 
     def _described(self, name: str) -> Json:
-        """With the fields of both protocols, which do not clash."""
+        """Describe a model with the fields of both protocols, which do not clash."""
         openai = {"id": name, "object": "model", "created": self._created, "owned_by": "llamapy"}
         date = datetime.fromtimestamp(self._created, timezone.utc).isoformat()
         anthropic = {"type": "model", "display_name": name, "created_at": date, "lifecycle": "active"}

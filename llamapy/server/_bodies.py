@@ -24,7 +24,7 @@ class Bodies:
 
     @asynccontextmanager
     async def received(self, request: Request) -> AsyncIterator[bytearray]:
-        """Raises `Refusal` and `ClientDisconnect`."""
+        """Read a body, which counts until the block ends. Raises `Refusal` and `ClientDisconnect`."""
         body, n_charged = bytearray(), 0
         stated = request.headers.get("content-length", "")
         self._check_size(int(stated) if stated.isdecimal() else 0)

@@ -6,6 +6,7 @@ It reads jobs from stdin and writes their results to stdout, until stdin ends.
 from __future__ import annotations
 
 import asyncio
+import copy
 import logging
 import os
 import pickle
@@ -17,16 +18,17 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NoReturn, Protocol
 
 import llamapy
 
+from .._util import host
 from .._util.pulse import Watch
 from .._wire.jobs import About, Job, ServedModel
 from .._wire.refusal import Refusal
+from ._job_threads import JobThreads
 from ._log import LogFormat, write_to_stderr
 
 LENGTH = struct.Struct("<Q")
@@ -36,7 +38,6 @@ MAX_MISSED = 15  # beats, after which a process or a worker counts as frozen
 STALE = 75  # the exit status of a process that found its workers gone before it began a job
 WORKER_FROZEN = 76
 
-_N_THREADS = 128  # that prepare prompts, so that a short one does not wait for a thread behind long ones
 _IDLE = 2  # seconds without a request, after which a name's conversations are written to its cache_dir
 _CLOSING = 50  # seconds to write them at the end
 
@@ -59,12 +60,14 @@ class Recipe(Protocol):
 
     def has_room(self) -> bool: ...
     def check_workers(self) -> None:
-        """Raises `DeviceError`."""
+        """Raise `DeviceError` if a worker is gone."""
 
 
 @dataclass(frozen=True)
 class Load:
-    """With `if_room`, a model that would be cramped does not load, so that another can be unloaded first.
+    """Tells a process what to load.
+
+    With `if_room`, a model that would be cramped does not load, so that another can be unloaded first.
 
     The contexts of the names in `asked` are opened at once, and those of the others when they are first
     needed.
@@ -85,7 +88,7 @@ class Loaded:
 
 
 def frame(number: int, message: Any) -> bytes:
-    """None ends a job's results, or from the server, cancels the job."""
+    """Pack a message for the pipe. None ends a job's results, or from the server, cancels the job."""
     data = pickle.dumps((number, message), pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(data)) + data
 
@@ -94,9 +97,10 @@ class _Child:
     def __init__(self, source: socket.socket, sink: BinaryIO) -> None:
         self._source, self._sink, self._sending = source, sink, threading.Lock()
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(ThreadPoolExecutor(_N_THREADS))
+        self._threads = JobThreads()
+        self._loop.set_default_executor(self._threads)
         self._served: dict[str, ServedModel] = {}
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._tasks: dict[int, asyncio.Task[Refusal | None]] = {}
         self._n_running: Counter[str] = Counter()
         self._flushes: dict[str, asyncio.TimerHandle] = {}
 
@@ -109,7 +113,7 @@ class _Child:
         return data
 
     def _receive(self) -> tuple[int, Any]:
-        """Stdin ends however the server ends, even by SIGKILL."""
+        """Read a message, or end the process. Stdin ends however the server ends, even by SIGKILL."""
         try:
             (size,) = LENGTH.unpack(self._read(LENGTH.size))
             number, message = pickle.loads(self._read(size))
@@ -118,7 +122,7 @@ class _Child:
         return number, message
 
     def _end(self) -> NoReturn:
-        """Closing a context writes its conversations to any cache_dir."""
+        """Close the contexts, and exit. Closing a context writes its conversations to any cache_dir."""
         signal.alarm(_CLOSING)
         try:
             for served in self._served.values():
@@ -139,7 +143,9 @@ class _Child:
         logging.getLogger("llamapy").setLevel(load.log_level)
         for target in (self._listen, self._beat):
             threading.Thread(target=target, args=[load.recipe], daemon=True).start()
-        self._send(LOADING, self._load(load))
+        loaded = self._load(load)
+        self._send_lengths()
+        self._send(LOADING, loaded)
         warnings.simplefilter("ignore")  # from here on they are about requests, and may quote them
         self._loop.run_forever()
 
@@ -156,13 +162,20 @@ class _Child:
         return Loaded(abouts={name: served.about for name, served in self._served.items()})
 
     def _beat(self, recipe: Recipe) -> None:
-        """The engine computes without the GIL, so this goes on through the longest prompt."""
+        """Send heartbeats, and watch the workers.
+
+        The engine computes without the GIL, so this goes on through the longest prompt.
+        """
         watches = [Watch(address) for address in recipe.workers]
         while True:
-            self._send(HEARTBEAT, None)
+            self._send_lengths()
             if max([watch.n_missed() for watch in watches], default=0) >= MAX_MISSED:
                 os._exit(WORKER_FROZEN)
             time.sleep(BEAT)
+
+    def _send_lengths(self) -> None:
+        """Send a heartbeat, which says how long a request to each name can be."""
+        self._send(HEARTBEAT, {name: each.longest for name, each in self._served.items() if each.longest})
 
     def _listen(self, recipe: Recipe) -> None:
         while True:
@@ -178,19 +191,27 @@ class _Child:
     def _take(self, number: int, asked: tuple[str, Job] | None) -> None:
         if asked is not None:
             task = self._tasks[number] = self._loop.create_task(self._run(number, *asked))
-            task.add_done_callback(lambda _: self._tasks.pop(number))
+            task.add_done_callback(lambda _: self._end_job(number))
         elif number in self._tasks:
             self._tasks[number].cancel()
 
-    async def _run(self, number: int, name: str, job: Job) -> None:
+    def _end_job(self, number: int) -> None:
+        """Send a job's last message. A cancelled one gets that too, to show that its memory is free."""
+        task = self._tasks.pop(number)
+        refusal = None if task.cancelled() else task.result()
+        if refusal:
+            self._send_lengths()
+        self._send(number, refusal)
+
+    async def _run(self, number: int, name: str, job: Job) -> Refusal | None:
         self._n_running[name] += 1
         try:
-            async with aclosing(self._served[name].run(job)) as results:
+            async with self._threads.waited_for(), aclosing(self._served[name].run(job)) as results:
                 async for result in results:
                     self._send(number, result)
-            self._send(number, None)
+            return None
         except Refusal as refusal:
-            self._send(number, refusal)
+            return copy.copy(refusal)  # without its traceback, which holds the job
         finally:
             self._n_running[name] -= 1
             if name in self._flushes:
@@ -198,7 +219,7 @@ class _Child:
             self._flushes[name] = self._loop.call_later(_IDLE, self._flush, name)
 
     def _flush(self, name: str) -> None:
-        """So that the conversations outlive a crash."""
+        """Write an idle name's conversations to disk, so that they outlive a crash."""
         context = self._served[name].opened_context
         if context and not self._n_running[name]:
             self._loop.run_in_executor(None, context.flush)
@@ -208,6 +229,7 @@ def main() -> None:
     # A service manager signals every process at once, and the server has requests to finish.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    host.return_large_blocks()
     sink = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # engines print
     _Child(socket.socket(fileno=os.dup(0)), sink).serve()

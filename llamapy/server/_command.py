@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import llamapy
 
 from .._util.extras import needs
+from .._util.host import return_large_blocks
 from .._wire.jobs import Open
 from .._wire.refusal import Refusal
 from ._app import app_for
@@ -73,7 +74,7 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests that outlast the drain get an error, and not just a closed connection."""
+        """Drain, and stop. Requests that outlast the drain get an error, and not just a closed connection."""
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=min(self._drain, 2**31))
         await self._pool.close()
@@ -127,6 +128,7 @@ async def _serve(recipes: Sequence[Recipe], settings: Settings) -> None:
 
 
 def serve(recipes: Sequence[Recipe], settings: Settings) -> None:
-    """Until SIGTERM or Ctrl-C. Raises `OSError`, `ValueError` and `LoadError`."""
+    """Serve until SIGTERM or Ctrl-C. Raises `OSError`, `ValueError` and `LoadError`."""
     write_to_stderr(settings.log_format)
+    return_large_blocks()
     asyncio.run(_serve(recipes, settings))

@@ -22,7 +22,10 @@ _QUIET = 60  # seconds between two reports of the same shortage
 
 
 class Sweeper:
-    """It takes uvicorn's connections, which have a `transport`, and from their first request a `cycle`."""
+    """Closes idle and stalled connections.
+
+    Uvicorn's have a `transport`, and from their first request a `cycle`.
+    """
 
     def __init__(self) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -60,7 +63,10 @@ class Sweeper:
                 each.transport.abort()
 
     def on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """asyncio reports each connection that it has no file for, with a traceback."""
+        """Report a lack of files only once.
+
+        asyncio reports each connection that it has no file for, with a traceback.
+        """
         error = context.get("exception")
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             self._report("the limit of open files is reached, so new connections wait")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import traceback
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class _Exchange:
         except (ClientDisconnect, OSError):
             self._record.status = CLIENT_LEFT
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # their cycles would keep the request for a long time
             await self._respond(error_response(self._request, refusal_of(error, has_begun=True)))
 
     def _read(self, body: bytearray) -> tuple[base.WireRequest, Job]:

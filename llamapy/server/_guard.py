@@ -22,7 +22,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _digest(key: bytes) -> bytes:
-    """So that the time to compare two keys does not even tell their lengths."""
+    """Hash a key, so that the time to compare two does not even tell their lengths."""
     return hashlib.sha256(key).digest()
 
 
@@ -37,7 +37,10 @@ class Guard:
         self._hosts = {"0.0.0.0", *(host.lower() for host in hosts)}
 
     def check_source(self, request: Request) -> None:
-        """Any page can post to loopback, and read the answer if it points a name of its own there."""
+        """Refuse a foreign origin or host.
+
+        Any page can post to loopback, and read the answer if it points a name of its own there.
+        """
         host, origin = request.headers.get("host", "localhost").lower(), request.headers.get("origin")
         try:
             name = urlsplit(f"//{host}").hostname or ""

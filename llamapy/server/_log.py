@@ -49,7 +49,10 @@ class _Formatter(logging.Formatter):
 
 
 def write_to_stderr(form: LogFormat) -> None:
-    """For a process that is the server's own. Warnings, the engine and uvicorn share the format."""
+    """Send the log to stderr, in a process that is the server's own.
+
+    Warnings, the engine and uvicorn share the format.
+    """
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(form))
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)

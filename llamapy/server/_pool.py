@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,7 @@ class Pool:
         self, recipes: Sequence[Recipe], max_loaded: int | None, idle: float, log_format: LogFormat
     ) -> None:
         self._hosted = [Hosted(recipe, self) for recipe in recipes]
-        self.models = {name: Name(name, each) for each in self._hosted for name in each.abouts}
+        self.models = {name: ModelAlias(name, each) for each in self._hosted for name in each.abouts}
         self.log_format = log_format
         self.idle = idle or math.inf
         self.loading = asyncio.Lock()
@@ -43,7 +43,7 @@ class Pool:
         await asyncio.wait(self._supervisors)
 
     def loaded(self) -> list[Hosted]:
-        """In the order to unload them: the idle ones first, and the longest unused first."""
+        """List the loaded models in the order to unload them: idle before busy, longest unused first."""
         found = (model for model in self._hosted if model.is_loaded)
         return sorted(found, key=lambda model: (model.is_busy, model.last_used))
 
@@ -53,7 +53,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Name:
+class ModelAlias:
     """What clients call a model. The names over one file share its process, and so its state."""
 
     name: str
@@ -70,14 +70,16 @@ class Name:
     @property
     def about(self) -> About:
         about = self.hosted.abouts[self.name]
-        return about if self.state == "ready" else replace(about, placement={})
+        if self.state != "ready":
+            return replace(about, placement={})
+        return replace(about, max_input_tokens=self.hosted.lengths.get(self.name, about.max_input_tokens))
 
     def run(self, job: Job) -> AsyncGenerator[Any, None]:
         return self.hosted.run(Ticket(self.name, job))
 
 
 class Hosted:
-    """One file's weights. Only `supervise` starts and stops their process."""
+    """Keeps one file's weights loaded. Only `supervise` starts and stops their process."""
 
     def __init__(self, recipe: Recipe, pool: Pool) -> None:
         self.abouts = dict(recipe.abouts)
@@ -96,6 +98,10 @@ class Hosted:
     @property
     def is_loaded(self) -> bool:
         return self._process is not None
+
+    @property
+    def lengths(self) -> Mapping[str, int]:
+        return self._process.lengths if self._process else {}
 
     @property
     def is_busy(self) -> bool:
@@ -128,11 +134,11 @@ class Hosted:
     async def supervise(self) -> None:
         try:
             while True:
-                while not (self._waiting or self._comes_back()):
+                while not (self._waiting or self._should_restart()):
                     await self._change()
                 if self._failures:
                     await asyncio.sleep(min(_FIRST_DELAY * 2 ** min(self._failures - 1, 10), _LONGEST_DELAY))
-                await self._live()
+                await self._run_process()
         finally:
             self._is_closed = True
             self._fail(self._waiting, "the server is stopping")
@@ -142,14 +148,17 @@ class Hosted:
             self.last_used = time.monotonic()
         self._changed.set()
 
-    def _comes_back(self) -> bool:
-        """A model that is down is started again unasked, until it would have been unloaded anyway."""
+    def _should_restart(self) -> bool:
+        """Tell whether to restart.
+
+        A model that is down is started again unasked, until it would have been unloaded anyway.
+        """
         if self.state == "down" and self._seconds_left() <= 0:
             self.state = "unloaded"
         return self.state == "down"
 
-    async def _live(self) -> None:
-        """One attempt to load, and all that follows from it."""
+    async def _run_process(self) -> None:
+        """Try once to load, and serve until the process ends."""
         try:
             async with self._pool.loading:
                 asking = list(self._waiting)  # those that come later get an attempt of their own
@@ -164,7 +173,10 @@ class Hosted:
             self._unloaded.set()
 
     async def _load(self, asking: list[Ticket]) -> Process | None:
-        """Only a request can push another model out. A restart cannot."""
+        """Start a process, making room for it if need be.
+
+        Only a request can push another model out. A restart cannot.
+        """
         pool = self._pool
         if pool.is_full and not asking:
             self.state = "unloaded"
@@ -218,7 +230,7 @@ class Hosted:
         self._fail([ticket for ticket in tickets if ticket not in self._waiting], problem)
 
     def _take_note(self, abouts: dict[str, About]) -> None:
-        """A name's length comes from its settings, since its context may not be open yet."""
+        """Keep what a load has shown. A name's length stays that of its settings until its context opens."""
         for name, about in abouts.items():
             self.abouts[name] = replace(about, max_input_tokens=self.abouts[name].max_input_tokens)
 

@@ -7,9 +7,7 @@ import itertools
 import os
 import pickle
 import signal
-import socket
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,13 +15,13 @@ from typing import Any
 
 from .._wire.jobs import Job
 from .._wire.refusal import Refusal
-from ._child import BEAT, HEARTBEAT, LENGTH, LOADING, MAX_MISSED, STALE, WORKER_FROZEN, Load, Loaded, frame
+from ._child import BEAT, HEARTBEAT, LENGTH, LOADING, MAX_MISSED, STALE, WORKER_FROZEN, Load, Loaded
+from ._sender import Sender
 
 # It imports what the server does, and nothing from the folder that it happens to start in.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from llamapy.server._child import main; main()"
 _STARTING = 120  # beats that the first may take, while Python starts
 _CLOSING = 60  # seconds to write the conversations to disk
-_RANK = 2**20  # bytes
 _CAUSES = {STALE: "a worker is gone", WORKER_FROZEN: "a worker stopped answering"}
 
 
@@ -38,64 +36,20 @@ class Ticket:
     has_begun: bool = False
 
 
-class _Sender:
-    """Writes to a process from a thread, the smallest message first, so that none waits behind huge ones."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._unsent: dict[int, bytes] = {}
-        self._is_closed = False
-
-    def open(self) -> socket.socket:
-        """Returns the other end.
-
-        Unlike a pipe, a socket takes a huge message in one call, without the GIL.
-        """
-        ours, theirs = socket.socketpair()
-        threading.Thread(target=self._write, args=[ours], daemon=True).start()
-        return theirs
-
-    def send(self, number: int, message: Any) -> None:
-        """None cancels a job, and one that has not been sent yet is just dropped."""
-        data = frame(number, message)
-        with self._changed:
-            if self._unsent.pop(number, None) is None:
-                self._unsent[number] = data
-                self._changed.notify()
-
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._unsent.clear()
-            self._changed.notify()
-
-    def _next(self) -> bytes:
-        with self._changed:
-            self._changed.wait_for(lambda: self._unsent or self._is_closed)
-            if self._is_closed:
-                raise BrokenPipeError
-            # Ordinary requests are all of one rank, and so keep their order.
-            return self._unsent.pop(min(self._unsent, key=lambda number: len(self._unsent[number]) // _RANK))
-
-    def _write(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError):
-            while True:
-                connection.sendall(self._next())
-
-
 class Process:
-    """`on_change` is called when its last job ends, and when it dies."""
+    """Starts, feeds and watches one child. `on_change` is called when its last job ends, and when it dies."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.tickets: dict[int, Ticket] = {}
         self.status: int | None = None  # once it has ended
+        self.lengths: dict[str, int] = {}  # the most tokens of a request, for each name whose context is open
         self._on_change = on_change
         self._numbers = itertools.count(LOADING + 1)
         self._process: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
         self._beats_left = _STARTING
-        self._sender = _Sender()
+        self._sender = Sender()
 
     @property
     def cause_of_death(self) -> str:
@@ -145,7 +99,7 @@ class Process:
         self._sender.send(number, (ticket.name, ticket.job))
 
     async def stop(self, keeps_conversations: bool = False) -> None:
-        """Returns when its memory is free."""
+        """End the process, and wait until its memory is free."""
         self._sender.close()
         if not self._process:
             return
@@ -164,7 +118,7 @@ class Process:
             self._process.kill()
 
     async def _watch(self) -> None:
-        """It counts its own beats and not seconds, so that a machine that was suspended kills nothing."""
+        """Kill the child after too many missed heartbeats. Counting seconds would kill it after a suspend."""
         while self._beats_left > 0:
             await asyncio.sleep(BEAT)
             self._beats_left -= 1
@@ -179,6 +133,7 @@ class Process:
                 self._beats_left = MAX_MISSED
                 if message[0] != HEARTBEAT:
                     return message
+                self.lengths = message[1]
         except asyncio.IncompleteReadError:
             return None
 
@@ -186,10 +141,13 @@ class Process:
         assert self._process
         while message := await self._receive():
             number, result = message
+            is_last = result is None or isinstance(result, Refusal)
+            if is_last:
+                self._sender.note_ended(number)
             if ticket := self.tickets.get(number):
                 ticket.has_begun = True
                 ticket.results.put_nowait(result)
-                if result is None or isinstance(result, Refusal):
+                if is_last:
                     self._forget(number)
         self.status = await self._process.wait()
         self._on_change()

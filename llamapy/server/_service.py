@@ -42,7 +42,10 @@ class Service:
         self._reported: set[str] = set()
 
     def find(self, asked: str) -> str:
-        """A lone model answers to any name, since some clients have one built in."""
+        """Find the model that a request names.
+
+        A lone model answers to any name, since some clients have one built in.
+        """
         if len(self.hosts) == 1:
             return next(iter(self.hosts))
         if asked not in self.hosts:

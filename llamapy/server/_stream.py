@@ -20,7 +20,7 @@ _HEADERS = {
 
 
 class EventStream:
-    """One task adds events and never waits, while another runs `send_all`."""
+    """Buffers a reply's events. One task adds events and never waits, while another runs `send_all`."""
 
     def __init__(self, send: Send, writer: base.ReplyWriter, headers: Mapping[str, str]) -> None:
         self.is_open = False  # its status is settled
@@ -31,7 +31,10 @@ class EventStream:
         self._is_sending = self._has_ended = False
 
     def add(self, events: Iterable[base.Event]) -> None:
-        """Raises `Refusal` if the client is too far behind, and drops what it has not been sent."""
+        """Queue events.
+
+        Raises `Refusal` if the client is too far behind, and drops what it has not been sent.
+        """
         if self._is_sending and len(self._backlog) > MAX_BACKLOG:
             self._backlog = bytearray()
             message = f"the stream was read too slowly: over {MAX_BACKLOG:,} bytes were waiting"
@@ -55,7 +58,10 @@ class EventStream:
             self.open()
 
     async def send_all(self) -> None:
-        """Sends nothing if the stream ends before it has an event, so that an error can still be a status."""
+        """Send the events as they come.
+
+        If there is none, nothing is sent, so that an error can still be a status.
+        """
         await self._wait()
         if not self.is_open:
             return

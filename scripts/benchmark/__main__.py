@@ -69,7 +69,10 @@ class Process:
 
 
 def measure(name: str, processes: dict[str, Process], sets: int) -> Results:
-    """Round 0 of a set only warms up. The order turns, so that drift favours nobody."""
+    """Time the contenders in rounds.
+
+    Round 0 of a set only warms up. The order turns, so that drift favours nobody.
+    """
     case = CASES[name]
     everyone = case.regulars + case.guests
     plays = {contender: case.variants.get(contender, (contender, name)) for contender in everyone}
@@ -89,7 +92,7 @@ def measure(name: str, processes: dict[str, Process], sets: int) -> Results:
 
 
 def summary(ratios: list[float]) -> str:
-    """The median, and about its 95% confidence interval, from the ranks and with no assumed distribution."""
+    """Return the median, and about its 95% confidence interval, from the ranks alone."""
     ranked = sorted(ratios)
     outside = max(0, round(len(ranked) / 2 - len(ranked) ** 0.5) - 1)
     return f"{median(ranked):6.3f} ({ranked[outside]:.3f} to {ranked[-1 - outside]:.3f})"
@@ -103,7 +106,7 @@ def report(name: str, results: Results, missed: list[str]) -> dict[str, float]:
     }
 
     def ratios(contender: str, baseline: str) -> list[float]:
-        """For each set, the median of its rounds' ratios."""
+        """Return the median of each set's ratios."""
         by_set = defaultdict(list)
         for (number, turn), speed in speeds[contender].items():
             if (number, turn) in speeds[baseline]:  # a guest plays only some

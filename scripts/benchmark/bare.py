@@ -34,7 +34,10 @@ class _Loop:
         self._wait = engine.llama_synchronize
 
     def run(self, prompts: list[list[int]], steps: int, n_cached: int = 0) -> int:
-        """The first `n_cached` tokens of each prompt are there from the last run."""
+        """Decode, and return the rate.
+
+        The first `n_cached` tokens of each prompt are there from the last run.
+        """
         context, batch = self._context, self._batch
         native.llama_memory_seq_rm(native.llama_get_memory(context), -1, n_cached, -1)
         rows = [(seq, pos, token) for seq, prompt in enumerate(prompts) for pos, token in enumerate(prompt)]
@@ -93,7 +96,7 @@ class Bare:
         return self.survey("model", str(work.STREAMS), str(work.STREAM_TOKENS))
 
     def draft(self, model: str, kind: str, streams: str) -> int:
-        """The prompt is evaluated only the first time."""
+        """Time a reply that could be drafted. The prompt is evaluated only the first time."""
         key = f"{model} {kind} {streams}"
         is_new = key not in self._cached
         if is_new:

@@ -15,7 +15,7 @@ from llamapy import native
 
 
 class BareMedia:
-    """It frees nothing."""
+    """Evaluates media with the engine's own helper. It frees nothing."""
 
     def __init__(self, model: str | Path, projector: str | Path, n_ctx: int, threads: int) -> None:
         llamapy.engine()  # loads the backends
@@ -33,7 +33,10 @@ class BareMedia:
         self._evaluate = library.mtmd_helper_eval_chunks
 
     def logits(self, prompt: str, *media: NDArray[Any]) -> NDArray[np.float32]:
-        """From an empty cache. Each <__media__> stands for rows of RGB bytes, or for float samples."""
+        """Evaluate a prompt in an empty cache.
+
+        Each <__media__> stands for rows of RGB bytes, or for float samples.
+        """
         bitmaps = [
             native.mtmd_bitmap_init(each.shape[1], each.shape[0], np.ctypeslib.as_ctypes(each.ravel().copy()))
             if each.ndim == 3

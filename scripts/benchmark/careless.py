@@ -26,7 +26,7 @@ def request_of(body: dict[str, Any], path: str = "/v1/completions") -> bytes:
 
 @contextmanager
 def careless_clients(url: str, model: str = "", pause: float = 0.5) -> Iterator[None]:
-    """Each kind comes again `pause` seconds after it has ended.
+    """Run the careless clients during the block. Each kind comes again `pause` seconds after it has ended.
 
     The silent and the stalled stay to the end.
     """

@@ -44,7 +44,10 @@ def _against_bare(title: str, sets: int, rounds: int, target: float | None, *gue
 
 
 def _in_company(title: str, task: str, target: float) -> Case:
-    """The bare loop is alone in a clean process, and the others are not."""
+    """Make a case that runs beside other work.
+
+    The bare loop is alone in a clean process, and the others are not.
+    """
     variants = dict.fromkeys([BARE, BARE_OPENMP], "long") | dict.fromkeys([OURS, RELEASE], task)
     plays = {name: (name, method) for name, method in variants.items()}
     return Case(title, "tokens/s", 2, 3, tuple(plays), (), {BARE: target}, plays)

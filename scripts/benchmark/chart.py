@@ -7,7 +7,10 @@ _LEFT, _UNIT, _ROW = 150, 260, 20  # pixels
 
 
 def draw(groups: dict[str, dict[str, float]]) -> str:
-    """`groups` has each case's title, and each contender's speed as a share of the bare loop's."""
+    """Draw the chart.
+
+    `groups` has each case's title, and each contender's speed as a share of the bare loop's.
+    """
     parts, y = [], 30
     for title, ratios in groups.items():
         parts.append(f'<text x="10" y="{y + 14}" font-weight="bold">{title}</text>')

@@ -22,7 +22,10 @@ def free_port() -> int:
 
 
 class Clients:
-    """`command` starts the server, unless it is running. `fields` are what its own dialect needs."""
+    """Sends requests to a server.
+
+    `command` starts the server, unless it is running. `fields` are what its own dialect needs.
+    """
 
     def __init__(self, port: int, command: list[str] | None, **fields: Any) -> None:
         self._port, self._fields = port, fields
@@ -38,11 +41,11 @@ class Clients:
             return sum(pool.map(self._stream, work.counting_prompts()))
 
     def first_token(self) -> float:
-        """The median wait, in seconds, after the round that warmed up."""
+        """Return the median wait, in seconds, after the round that warmed up."""
         return statistics.median(self._waits[work.STREAMS :])
 
     def short_waits(self) -> list[float]:
-        """Median seconds to a short request's first token: alone, by a long prompt, by careless clients."""
+        """Time a short request's first token: alone, by a long prompt, and by careless clients."""
 
         def median_wait() -> float:
             self._waits = []

@@ -26,7 +26,7 @@ class Peer:
         return llama_cpp.Llama(path, n_threads=threads, n_threads_batch=threads, verbose=False, **options)
 
     def _stream(self, prompt: list[int], count: int) -> int:
-        """Its own way to ban a token is slow, so count what it makes before it stops."""
+        """Time one stream. Its own way to ban a token is slow, so count what it makes before it stops."""
         for _ in self._llama.create_completion(prompt, max_tokens=count, stream=True):
             pass
         return int(self._llama.n_tokens) - len(prompt) + 1
@@ -87,7 +87,7 @@ class Peer:
 
     @cached_property
     def _clients(self) -> Clients:
-        """By default, its server cuts a stream short when another request comes."""
+        """Start its server. By default, its server cuts a stream short when another request comes."""
         port, threads = free_port(), self._setup.threads
         flags = {"model": self._setup.model, "host": "127.0.0.1", "port": port, "n_ctx": work.N_CTX}
         flags |= {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}

@@ -51,7 +51,7 @@ class Ours:
         )
 
     def _quotes(self, model: str) -> dict[int, float]:
-        """Biases against the tokens that could end a JSON string."""
+        """Return biases against the tokens that could end a JSON string."""
         vocab = self._named(model).vocab
         return {token: -100 for token in range(len(vocab)) if b'"' in vocab.piece(token)}
 
@@ -79,7 +79,7 @@ class Ours:
         return asyncio.new_event_loop()
 
     def draft(self, model: str, kind: str, streams: str, drafter: str) -> int:
-        """The prompt is evaluated only the first time."""
+        """Time a reply that could be drafted. The prompt is evaluated only the first time."""
         draft = {"none": None, "auto": "auto", "model": self._model}[drafter]
         context = self._opened(model, kind + streams, draft=draft)
         options: Any = {"max_tokens": passages.REPLY_TOKENS, "ignore_eos": True}
@@ -96,7 +96,7 @@ class Ours:
         )
 
     def mtp_accuracy(self) -> float:
-        """The share of single drafted tokens that are right."""
+        """Return the share of single drafted tokens that are right."""
         with (
             mock.patch("llamapy._loop.speculation.mtp.MTPDrafter.longest", 1),
             mock.patch("llamapy._loop.speculation.lengths.step_cost", return_value=10**6),
@@ -121,7 +121,7 @@ class Ours:
         return len(self._with_defaults.generate(work.fresh_tokens(8), ignore_eos=True, **options).tokens)
 
     def beside_openmp(self) -> int:
-        """Runs a parallel region that does nothing. Its team then stays, as PyTorch's does."""
+        """Run a parallel region that does nothing. Its team then stays, as PyTorch's does."""
         idle = ctypes.CDLL(None).getpid
         ctypes.CDLL("libgomp.so.1").GOMP_parallel(idle, None, self._setup.threads, 0)
         return self.long()
@@ -139,7 +139,7 @@ class Ours:
         return self.long() + int(json.loads(self._twin.stdout.readline())[0])
 
     def revisit(self, cache_ram: str) -> int:
-        """Gets the first token of the next turn of some conversations. Returns their number."""
+        """Get the first token of the next turn of some conversations, and return their number."""
         n_ctx = work.HELD * (work.CONVERSATION_TOKENS + 100)
         context = self._opened("model", n_ctx=n_ctx, n_seq_max=work.HELD, cache_ram=int(cache_ram))
         if cache_ram not in self._conversations:
@@ -155,7 +155,7 @@ class Ours:
         return work.HELD
 
     def fill(self, size: str) -> int:
-        """A conversation that reaches 8,192 tokens in two turns, on a new context."""
+        """Time a conversation that reaches 8,192 tokens in two turns, on a new context."""
         n_ctx = work.LONG_TOKENS if size == "fixed" else None
         tokens = work.fresh_tokens(work.LONG_TOKENS - 2)
         with self._model.context(n_ctx=n_ctx, n_threads=self._setup.threads) as context:
@@ -164,7 +164,7 @@ class Ours:
         return len(tokens)
 
     def restart(self, where: str) -> int:
-        """Opens a context, and gets the first token of a long chat's next turn."""
+        """Open a context, and get the first token of a long chat's next turn."""
         folder = self._folder.name if where == "disk" else None
         if where not in self._conversations:
             self._conversations[where] = deque([work.fresh_tokens(work.CHAT_TOKENS)])
@@ -175,7 +175,7 @@ class Ours:
         return 1
 
     def long_prompts(self, cache: str) -> int:
-        """Streams after unrelated prompts, which are evaluated only the first time."""
+        """Time streams after unrelated prompts, which are evaluated only the first time."""
         n_ctx = work.STREAMS * (work.CONVERSATION_TOKENS + 24)
         context = self._opened("model", n_ctx=n_ctx, kv_unified=cache == "shared")
         made = [work.fresh_tokens(work.CONVERSATION_TOKENS) for _ in range(work.STREAMS)]
@@ -185,7 +185,7 @@ class Ours:
         )
 
     def among_idle(self, count: str) -> int:
-        """One stream with no flash attention, on a context that has served other conversations."""
+        """Time one stream with no flash attention, on a context that has served other conversations."""
         context = self._opened("model", count, flash_attn=False)
         if count not in self._conversations:
             self._conversations[count] = deque(work.fresh_tokens(500) for _ in range(int(count)))
@@ -232,7 +232,7 @@ class Ours:
         return asyncio.run(read_all())
 
     def shared(self) -> int:
-        """Returns the prompt tokens that were evaluated."""
+        """Return the prompt tokens that were evaluated."""
         with self._model.context(n_ctx=work.N_CTX, n_threads=self._setup.threads) as context:
             replies = context.generate_many(
                 work.sharing_requests(), max_tokens=work.ANSWER_TOKENS, ignore_eos=True
@@ -320,7 +320,7 @@ class Ours:
         return LlamapyLM(self._model, n_threads=self._setup.threads)
 
     def choices(self, way: str) -> int:
-        """Apart, each choice is only evaluated, which is less than to score it."""
+        """Time the choices. Apart, each choice is only evaluated, which is less than to score it."""
         prompts = [
             self._model.detokenize(work.fresh_tokens(1)) + " a" * (work.CHOICE_PROMPT_TOKENS - 1)
             for _ in range(2)
@@ -342,7 +342,7 @@ class Ours:
         return (sizes[-1] - sizes[0]) / (len(sizes) - 1)
 
     def overhead(self) -> list[float]:
-        """Median microseconds outside the engine for each token, early and late in a steered reply."""
+        """Return median microseconds outside the engine for each token, early and late in a steered reply."""
         self.generate()  # a native function's first call replaces it, and would undo the patch
         launch, gaps, left = native.llamapy_batch_launch, [], time.perf_counter()
 

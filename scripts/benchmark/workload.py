@@ -68,7 +68,7 @@ _serial = itertools.count(1000)
 
 
 def fresh_tokens(count: int) -> list[int]:
-    """A prompt that no cache has seen the start of."""
+    """Return a prompt that no cache has seen the start of."""
     return [next(_serial), *(1000 + 37 * index % 9000 for index in range(count - 1))]
 
 
@@ -78,13 +78,16 @@ def sharing_requests() -> list[list[int]]:
 
 
 def counting_prompts() -> list[str]:
-    """Of 8 tokens. Models go on counting after them, and no cache has seen more than their first digits."""
+    """Make prompts of 8 tokens.
+
+    Models go on counting after them, and no cache has seen more than their first digits.
+    """
     numbers = [next(_serial) % 900 + 100 for _ in range(STREAMS)]
     return [f"{number}, {number + 1}" for number in numbers]
 
 
 def fresh_picture() -> bytes:
-    """A BMP file that no cache has seen, which SmolVLM cuts into 5 tiles. The peers have no Pillow."""
+    """Return a BMP file that no cache has seen, which SmolVLM cuts into 5 tiles. The peers have no Pillow."""
     width, height, number = 1024, 256, next(_serial)
     pixels = bytes([number % 64, number // 64 % 64, 255]) * width * height
     return struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, width, height, 1, 24) + pixels

@@ -31,7 +31,10 @@ NAMES = ["capitals", "passages", "answers"]
 
 
 def write(folder: Path, rounds: int = 1) -> Path:
-    """Each round asks for every capital, among other wrong ones. Returns the folder, for `--include_path`."""
+    """Write the task, and return its folder for `--include_path`.
+
+    Each round asks for every capital, among other wrong ones.
+    """
     dice, questions = random.Random(0), []
     for country, capital in [*CAPITALS.items()] * rounds:
         choices = [capital, *dice.sample(sorted(set(CAPITALS.values()) - {capital}), 3)]

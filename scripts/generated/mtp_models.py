@@ -18,7 +18,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def _blocks(width: int, layers: int) -> list[Shapes]:
-    """Linear attention and full attention in turn, and last the MTP layer."""
+    """List the layers: linear attention and full attention in turn, and last the MTP layer."""
     vector, square, wide, heads = (width,), (width, width), (2 * width, width), width // _HEAD
     common: Shapes = {"attn_norm.weight": vector, "post_attention_norm.weight": vector}
     common |= {"ffn_gate.weight": wide, "ffn_up.weight": wide, "ffn_down.weight": wide[::-1]}
@@ -51,7 +51,7 @@ def write(
     influence: float = 0.1,
     quant: gguf.GGMLQuantizationType | None = None,
 ) -> Path:
-    """The files for each `mtp` hold the same weights.
+    """Write a hybrid model. The files for each `mtp` hold the same weights.
 
     A token's own embedding mostly decides the next token, for the model and for its MTP layer alike. What
     came before has some `influence` on both, and the less it has, the more often they agree.

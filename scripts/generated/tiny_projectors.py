@@ -83,7 +83,7 @@ def write(path: Path, kind: str, seed: int = 0) -> Path:
 
 
 def write_pair(folder: Path, kind: str, architecture: str | None = None, **options: Any) -> tuple[Path, Path]:
-    """A model and its projector. The options are those of `tiny_models.write`."""
+    """Write a model and its projector. The options are those of `tiny_models.write`."""
     usual, markers = KINDS[kind]
     options = {"n_ctx": 2048 if kind == "qwen2a" else 512} | options
     options["markers"] = [*markers, *options.get("markers", ())]

@@ -51,7 +51,7 @@ def passes(case: str, path: Path, workers: list[str]) -> bool:
 
 
 def against(baseline: Callable[[], int], ours: Callable[[], int], rounds: int) -> tuple[float, float]:
-    """Our tokens a second, and their ratio to the baseline's. The first round only warms up."""
+    """Return our tokens a second, and their ratio to the baseline's. The first round only warms up."""
     rates = []
     for work in (baseline, ours) * (rounds + 1):
         start = time.perf_counter()

@@ -44,7 +44,7 @@ class Machine:
 
 
 def logits(model: llamapy.Model, **options: Any) -> np.ndarray:
-    """After a prompt, and then after one more token, since backends have other kernels for each."""
+    """Return the logits after a prompt and after one more token, which take different kernels."""
     with model.context(n_ctx=256, **options) as context:
         sequence = context.sequence().feed(PROMPT)
         return np.stack([sequence.logits, sequence.fork().feed([5]).logits])

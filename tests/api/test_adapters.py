@@ -106,3 +106,13 @@ def test_adapters_that_do_not_fit(model, context, path, adapter_paths, tmp_path)
     with pytest.raises(ValueError, match="scale"):
         context.set_adapters({model.adapter(adapter_paths[0]): float("nan")})
     assert (logits(context) == fresh_logits(model, PROMPT)).all()
+
+
+def test_an_embedder_takes_adapters(model, adapter_paths, tiny_file):
+    adapter = model.adapter(adapter_paths[0])
+    plain, off, adapted = (model.embedder(adapters=each) for each in (None, {adapter: 0}, [adapter]))
+    adapter.close()
+    assert_close(off.embed("a b"), plain.embed("a b"), 1e-5)
+    assert abs(adapted.embed("a b") - plain.embed("a b")).max() > 0.02
+    with pytest.raises(ValueError, match="another Model"):
+        llamapy.Model(tiny_file(seed=1)).embedder(adapters=[model.adapter(adapter_paths[0])])

@@ -4,7 +4,7 @@ import pydoc
 
 import numpy as np
 import pytest
-from helpers import GREEDY, Meter, assert_close, fresh_logits, tokens, user
+from helpers import ARCHITECTURES, EXACT, GREEDY, Meter, assert_close, fresh_logits, tokens, user
 
 import llamapy
 
@@ -286,3 +286,23 @@ def test_help_explains_each_option():
 def test_a_full_queue_is_not_a_full_context():
     assert not issubclass(llamapy.QueueFullError, llamapy.ContextFullError)
     assert llamapy.QueueFullError.__module__ == "llamapy"
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_streams_that_wait_for_their_readers_hold_nothing_up(tiny_file, architecture):
+    context = llamapy.Model(tiny_file(architecture)).context(n_seq_max=2, **EXACT)
+    options = {"max_tokens": 6, **GREEDY}
+    expected = [context.generate(tokens(9, seed), **options).tokens for seed in range(3)]
+    streams = [context.stream(tokens(9, seed), run_ahead=False, **options) for seed in range(3)]
+    for count in range(1, 7):
+        assert [next(each).tokens for each in streams] == [[reply[count - 1]] for reply in expected]
+        context.sleep()
+        assert [each.usage.completion_tokens for each in streams] == [count] * 3
+    with pytest.raises(ValueError, match="needs cache_prompt"):
+        context.stream("a", run_ahead=False, cache_prompt=False)
+
+
+def test_max_length_counts_the_prompt_too(context):
+    assert len(context.generate(tokens(9), max_length=12, **GREEDY).tokens) == 3
+    with pytest.raises(llamapy.ContextFullError, match="holds 8"):
+        context.generate(tokens(9), max_length=8)

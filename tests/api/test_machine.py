@@ -7,21 +7,9 @@ from helpers import ROOT, gpus, run
 
 @pytest.mark.parametrize("threads", [0, pytest.param(4, marks=pytest.mark.on_gpus)])
 def test_random_use_of_the_whole_api(threads):
-    done = run(sys.executable, ROOT / "tests/machine.py", 600 if gpus() else 3000, threads)
+    done = run(sys.executable, ROOT / "tests/machine.py", 1500 if gpus() else 3000, threads)
     assert done.stderr == ""
     counts = ast.literal_eval(done.stdout.partition(":")[2].strip())
-    if gpus():  # in so few steps, chance may leave some out
-        assert len(counts) > 30
-        return
-    assert {
-        "generate",
-        "generate refused",
-        "fork",
-        "rewind",
-        "load",
-        "logits",
-        "embed",
-        "close",
-        "sleep",
-        "grown",
-    } <= counts.keys()
+    expected = {"generate", "generate refused", "fork", "load", "logits", "embed", "close", "sleep", "flush"}
+    expected |= {"rewind", "grown"} if threads else {"rewind", "grown", "compared"}
+    assert expected - counts.keys() == set()

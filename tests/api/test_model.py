@@ -270,6 +270,7 @@ def test_a_context_that_cannot_fit_in_memory_is_an_error(smol):
     assert smol.context(n_ctx=64).generate("Hi", max_tokens=1, ignore_eos=True).tokens
 
 
+@pytest.mark.each_engine
 def test_failed_allocations_are_errors(smol):
     source = """
         import psutil, pytest, resource
@@ -277,6 +278,9 @@ def test_failed_allocations_are_errors(smol):
         model.context(n_ctx=64).generate("Hi", max_tokens=1)
         limit = psutil.Process().memory_info().vms + 150 * 2**20
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        with pytest.raises(llamapy.DeviceError, match="needs [0-9,]+ MiB of main memory"):
+            model.context(n_ctx=65536)
+        llamapy._util.host.available_memory = lambda: 2**40  # as where the system promises too much
         with pytest.raises(llamapy.DeviceError, match="allocate"):
             model.context(n_ctx=65536)
         with pytest.raises(llamapy.DeviceError, match="(?i)allocate"):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from helpers import ROOT, assert_close
 
+pytestmark = pytest.mark.each_engine
+
 FILE = Path(os.environ.get("LLAMAPY_TEST_REFERENCE", ROOT / "tests/data/reference.json"))
 REFERENCE = json.loads(FILE.read_text("utf-8"))
 CASES = REFERENCE["prompts"] + REFERENCE["chats"]

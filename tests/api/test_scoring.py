@@ -1,4 +1,5 @@
 import asyncio
+from functools import partial
 
 import numpy as np
 import pytest
@@ -63,3 +64,33 @@ def test_the_likeliest_tokens_beside_each(model, context, top):
     assert_close(asyncio.run(context.ascore(text)).logprobs, score.logprobs)
     with pytest.raises(ValueError, match="top must be from 0"):
         context.score(text, top=-1)
+
+
+@pytest.mark.parametrize("tokenizer", ["gpt-2", "spm"])
+def test_choices_compare_alike_wherever_the_text_is_cut(tiny_file, tokenizer):
+    model = llamapy.Model(tiny_file(tokenizer=tokenizer))
+    context, texts = model.context(), ["say a: the", "say a: to"]
+    whole = [context.score(text).logprobs.sum() for text in texts]
+    for cut in range(5, len("say a: t") + 1):
+        scores = context.score_choices(texts[0][:cut], [text[cut:] for text in texts])
+        assert_close(scores[0].logprobs.sum() - scores[1].logprobs.sum(), whole[0] - whole[1])
+        assert scores[0].tokens == model.tokenize(texts[0])[-len(scores[0].tokens) :]
+
+
+def test_a_table_is_not_taken_for_its_column_names(model, context):
+    import pandas
+
+    table, embedder = pandas.DataFrame({"text": ["a", "b"]}), model.embedder()
+    for use in (
+        embedder.embed,
+        embedder.count_tokens,
+        context.generate_many,
+        partial(context.score_choices, "a"),
+    ):
+        with pytest.raises(TypeError, match=r'DataFrame would give only its names.*table\["text"\]'):
+            use(table)
+    assert (
+        len(embedder.embed(table["text"]))
+        == len(list(context.generate_many(table["text"], max_tokens=1)))
+        == 2
+    )

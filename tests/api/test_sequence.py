@@ -225,6 +225,7 @@ def test_the_format_is_as_documented(model, tmp_path):
     assert_close(model.context().load(tmp_path / "v1").logits, fresh_logits(model, [5, 6, 7]))
 
 
+@pytest.mark.each_engine
 def test_files_travel_between_engines(smol, other_python, tmp_path):
     text, context = "Monday, Tuesday, Wednesday,", smol.context(n_ctx=128)
     ours = context.sequence().feed(text)

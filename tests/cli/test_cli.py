@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 import signal
 import subprocess
@@ -12,6 +13,9 @@ from helpers import GREEDY, cli, shown, sound, user
 import llamapy
 from llamapy import _cli
 from llamapy._cli import flags
+from llamapy._util.wording import worded
+
+pytestmark = pytest.mark.one_engine
 
 SHORT = ("--temp", "0", "--ignore-eos", "-n", "12")
 SCHEMA = {"type": "object", "properties": {"größe": {"enum": ["klein", "groß"]}}, "required": ["größe"]}
@@ -215,17 +219,28 @@ def test_a_path_that_starts_with_an_unknown_user_is_a_missing_file(path):
 
 
 @pytest.mark.parametrize(
-    ("message", "expected"),
+    ("template", "value", "expected"),
     [
-        ("n_ctx must be from 1 to 9, not 0", "--ctx-size must be from 1 to 9, not 0"),
-        ("temperature must be a number", "--temp must be a number"),
-        ('without rope_scaling_type="yarn"', "without --rope-scaling yarn"),
-        ("truncate=True cuts it; pass mmproj_offload=False", "--truncate cuts it; pass --no-mmproj-offload"),
-        ("cannot load /a/n_ctx/top_k.gguf: 'top_k=3' has no seed", None),
+        ("`n_ctx` must be from 1 to 9, not {}", 0, "--ctx-size must be from 1 to 9, not 0"),
+        ("`{}` must be a number", "temperature", "--temp must be a number"),
+        ('without `rope_scaling_type="{}"`', "yarn", "without --rope-scaling yarn"),
+        (
+            "`truncate=True` cuts it; pass `mmproj_offload={}`",
+            False,
+            "--truncate cuts it; pass --no-mmproj-offload",
+        ),
+        ("cannot load {}", "n_ctx=3 `top_k` {seed}.gguf", "cannot load n_ctx=3 `top_k` {seed}.gguf"),
+        ("item 3: {}", ValueError(worded("`top_k` is wrong")), "item 3: --top-k is wrong"),
     ],
 )
-def test_errors_name_flags_and_leave_users_text(message, expected):
-    assert flags.in_own_words(message) == (expected or message)
+def test_errors_name_flags_and_leave_users_text(template, value, expected):
+    error = pickle.loads(pickle.dumps(ValueError(worded(template, value))))
+    assert flags.in_own_words(error) == expected and "--" not in str(error)
+
+
+def test_a_file_named_like_an_option_keeps_its_name(tmp_path):
+    (path := tmp_path / "a top_k model.gguf").touch()
+    assert "a top_k model.gguf: it is empty" in cli("run", path, "hi", status=1).stderr
 
 
 def test_help_and_errors_speak_of_flags(path):

@@ -1,10 +1,12 @@
 """llamapy.llama_cpp, against llama-cpp-python itself, and where it differs on purpose."""
 
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import peer_programs
 import pytest
 from helpers import noise, run, script, shown, user
@@ -13,6 +15,7 @@ from serving import ANSWER, actor
 
 import llamapy
 from llamapy import llama_cpp
+from llamapy._prompt.template import ChatTemplate
 from llamapy.llama_cpp import Llama, llama_chat_format
 
 pytestmark = pytest.mark.one_engine
@@ -184,3 +187,66 @@ def test_install_makes_the_old_name_find_it(path):
         assert (Llama, LlamaGrammar) == (ours.Llama, ours.LlamaGrammar) and llama_cpp is ours
     """
     assert "already loaded" in script(source, path).stdout
+
+
+@pytest.mark.parametrize("grammar", [None, "root ::= [a-z]{40}"])
+def test_generate_takes_one_step_for_each_token_that_is_taken(path, grammar):
+    llm, wanted, lengths = Llama(str(path)), [], []
+    letters = llm.tokenize(b"abcdef", add_bos=False)
+
+    def steer(tokens, logits):
+        lengths.append((len(tokens), llm.n_tokens))
+        return np.where(np.arange(len(logits)) == wanted[-1], 0, -np.inf).astype(np.float32)
+
+    llm("an earlier call", max_tokens=3)
+    options = {"logits_processor": steer, "grammar": grammar and llama_cpp.LlamaGrammar.from_string(grammar)}
+    tokens = llm.generate([5, 6], **options)
+    for letter in letters:
+        wanted.append(letter)
+        assert next(tokens) == letter
+        assert llm.scores[-1].shape == (llm.n_vocab(),)  # the context is free meanwhile
+    assert lengths == [(n, n) for n in range(2, 8)]
+
+
+def test_generate_and_sample_give_the_token_that_ended_the_reply(tiny_file):
+    llm = Llama(str(tiny_file(script=(b"ab", "<|endoftext|>"))))
+    said, end = itertools.islice(llm.generate([5], temp=0), 2)
+    assert end == 0 != llm.token_eos()
+    llm.reset()
+    llm.eval([5, said])
+    assert llm.sample(temp=0) == 0
+
+
+def test_what_is_assigned_after_loading_takes_effect(path, seeing_files, tmp_path):
+    def n_prompt(llm, messages=None):
+        return llm.create_chat_completion(messages or user("hi"), max_tokens=1)["usage"]["prompt_tokens"]
+
+    llm = Llama(str(path))
+    own, alpaca = n_prompt(llm), n_prompt(Llama(str(path), chat_format="alpaca"))
+    llm.chat_format = "alpaca"
+    assert n_prompt(llm) == alpaca != own
+    llm.chat_handler = llama_chat_format.Jinja2ChatFormatter(
+        "{{ messages[0].content }}", "", ""
+    ).to_chat_handler()
+    assert n_prompt(llm) == 2
+    llm.chat_handler = None
+    for name, value in {"chat_format": "unheard of", "spm_infill": True, "tokenizer_": object()}.items():
+        with pytest.raises(ValueError, match="not supported"):
+            setattr(llm, name, value)
+    assert n_prompt(llm) == alpaca
+    llm.cache = llama_cpp.LlamaDiskCache(str(tmp_path))
+    llm("a" * 100, max_tokens=1)
+    assert list(tmp_path.iterdir())
+    model, projector = seeing_files("idefics3", None)
+    llm = Llama(str(model))
+    llm.chat_handler = llama_chat_format.Llava15ChatHandler(str(projector))
+    assert n_prompt(llm, shown(noise(), "hi")) > n_prompt(llm)
+
+
+def test_a_chat_is_rendered_once(path, monkeypatch):
+    llm, rendered, render = Llama(str(path)), [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda *given, **named: rendered.append(1) or render(*given, **named)
+    )
+    usage = llm.create_chat_completion(user("hi"), max_tokens=3, logit_bias={0: -100, 2: -100})["usage"]
+    assert len(rendered) == 1 and llm.n_tokens == usage["total_tokens"] - 1

@@ -177,14 +177,21 @@ def test_a_wheel_on_the_oldest_python(clone, smol_q8):
     assert script(MAIN_JOB, smol_q8.path, python=python).stdout == "prefix False\n"
     assert "Paris" in run("venv/bin/llamapy", "run", smol_q8.path, "Capital of France?", "--temp", "0").stdout
     check_with_no_extras(python)
-    check_with_each_extra(python, wheel.as_uri(), smol_q8)
 
 
+@pytest.mark.before_release
+def test_each_extra_on_the_oldest_python(clone, smol_q8):
+    wheel = build(clone, "wheel", env=this_engine())
+    check_with_each_extra(install(wheel, "3.10"), wheel.as_uri(), smol_q8)
+
+
+@pytest.mark.before_release
 def test_an_sdist_on_a_new_python(clone, smol_q8):
     python = install(build(clone, "sdist"), "3.13", this_engine())
     assert script(MAIN_JOB, smol_q8.path, python=python).stdout == "prefix False\n"
 
 
+@pytest.mark.before_release
 def test_a_git_url_falls_back_when_upstream_is_out_of_reach(clone, smol_q8):
     if not any(map(shutil.which, ("micromamba", "mamba", "conda"))):
         pytest.skip("the fallback engine needs a conda client")
@@ -195,12 +202,14 @@ def test_a_git_url_falls_back_when_upstream_is_out_of_reach(clone, smol_q8):
         assert (done.stdout, done.stderr.count("runs on conda-forge's build")) == ("conda-forge False\n", 1)
 
 
+@pytest.mark.before_release
 def test_a_git_url_with_extras(clone, smol_q8):
     python = install(f"llamapy[server,langchain] @ git+file://localhost{clone}", env=this_engine())
     assert "Paris" in run(python, "-c", f"import llamapy.langchain\n{README}").stdout
     check_the_server(python, smol_q8)
 
 
+@pytest.mark.before_release
 def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_q8, seeing_files):
     env = {"LLAMAPY_REPOSITORY": upstream.as_uri(), "LLAMAPY_REF": "old", "LLAMAPY_PORTABLE": "1"}
     wheel = build(clone, "wheel", env=env | {"CMAKE_ARGS": "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=80;90"})
@@ -215,6 +224,7 @@ def test_a_fetched_engine_gets_the_options_and_is_bundled(clone, upstream, smol_
     assert script(SEE, *seeing_files("idefics3"), python=python).stdout == "saw it\n"
 
 
+@pytest.mark.before_release
 def test_an_engine_without_libmtmd_takes_text_alone(clone, upstream, seeing_files):
     env = {"LLAMAPY_SOURCE": str(upstream), "CMAKE_ARGS": "-DLLAMA_BUILD_MTMD=OFF"}
     said = script(SEE, *seeing_files("idefics3"), python=install(clone, env=env)).stdout

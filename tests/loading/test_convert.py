@@ -1,12 +1,15 @@
 """Conversion is exact or refused, and every output appears whole."""
 
 import json
+import shutil
+from pathlib import Path
 
 import checkpoints
+import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import EXACT, assert_close, fresh_logits, tokens
+from helpers import EMBEDDING_MODEL, EXACT, assert_close, fresh_logits, tokens
 
 import llamapy
 
@@ -175,3 +178,17 @@ def test_rows_that_are_already_interleaved_are_refused(tmp_path):
     checkpoints.write(tmp_path / "model", rope_interleaved=True)
     with pytest.raises(llamapy.LoadError, match="rope_interleaved=True"):
         llamapy.convert(tmp_path / "model", tmp_path / "model.gguf")
+
+
+def test_a_default_prompt_is_applied(minilm, tmp_path):
+    snapshot = huggingface_hub.hf_hub_download(EMBEDDING_MODEL, "config.json")
+    folder = shutil.copytree(Path(snapshot).parent, tmp_path / "prompted")
+    settings = {"prompts": {"query": "query: ", "document": ""}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    embedder = llamapy.Model(llamapy.convert(folder, tmp_path / "m.gguf", "f16")).embedder()
+    expected, bare = minilm.embedder().embed(["query: cats", "cats"])
+    assert embedder.embed("cats") @ expected > 0.9999 and expected @ bare < 0.95
+    pooling = folder / "1_Pooling/config.json"
+    pooling.write_text(json.dumps(json.loads(pooling.read_text()) | {"include_prompt": False}))
+    with pytest.raises(llamapy.LoadError, match="include_prompt"):
+        llamapy.convert(folder, tmp_path / "m.gguf", "f16")

@@ -93,7 +93,7 @@ def test_quant_picks_a_file_or_its_shards(hub, tiny_file, path):
 
     choices = f"{names[0]}, m.Q4_K_M.gguf, m.Q4_K_S.gguf\n"
     assert hub.refusal("us/model:m").endswith(
-        f"several GGUF files; set quant to a part of one name: {choices}"
+        f"several GGUF files; set --quant to a part of one name: {choices}"
     )
     assert hub.refusal("us/model", "-q", "q2_k").endswith(choices)
     assert hub.downloads == []

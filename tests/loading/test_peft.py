@@ -7,10 +7,13 @@ import gguf
 import numpy as np
 import pytest
 from checkpoints import VOCAB, WIDTH, write_peft
+from generated import tiny_models
 from helpers import EXACT, assert_close, cli, fresh_logits
 from safetensors.numpy import load_file
 
 import llamapy
+
+pytestmark = pytest.mark.one_engine
 
 TOKENS = [5, 60, 200, 7, 31, 90]
 ROLES = ("attn_q", "attn_k", "attn_v", "ffn_down")
@@ -83,6 +86,74 @@ def test_embeddings_and_the_output_can_be_adapted(base, tmp_path, model):
         llamapy.Model.from_pretrained(tmp_path / "tied", progress=False).adapter(folder)
 
 
+@pytest.mark.parametrize("quant", ["f32", "bf16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens"])
+def test_a_saved_base_layer_must_be_the_bases(tmp_path, quant, module):
+    checkpoints.write(tmp_path / "model")
+    base = llamapy.Model(llamapy.convert(tmp_path / "model", tmp_path / "base.gguf", quant))
+    saved = {f"base_model.model.{module}.base_layer.weight": checkpoints.weights()[f"{module}.weight"].copy()}
+    folder = write_peft(tmp_path / "same", base, more=saved)
+    assert_close(adapted(base, folder), adapted(base, write_peft(tmp_path / "none", base)), 1e-6)
+    for rows in saved.values():
+        rows[7] = rows.mean(0)  # as a new token's row is set
+    with pytest.raises(llamapy.LoadError, match=rf"{module}\.base_layer\.weight, which is not the base's"):
+        base.adapter(write_peft(tmp_path / "changed", base, more=saved))
+
+
+def test_a_base_layer_is_checked_against_each_base(model, tiny_file, tmp_path):
+    rows = next(each.data for each in gguf.GGUFReader(model.path).tensors if each.name == "output.weight")
+    folder = write_peft(tmp_path / "peft", model, more={"base_model.model.lm_head.base_layer.weight": rows})
+    model.adapter(folder)
+    with pytest.raises(llamapy.LoadError, match="not the base's"):
+        llamapy.Model(tiny_file(seed=1)).adapter(folder)
+
+
+def header_of(path, architecture, names):
+    """Write a file with as much of a base as converting an adapter reads."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_block_count(1)
+    tiny_models.save(writer, {name: np.zeros((8, 8), np.float32) for name in [*names, "output.weight"]})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("architecture", "module", "role", "reason"),
+    [
+        ("nemotron_h", "backbone.layers.0.mixer.q_proj", "attn_q", "no one tensor"),
+        ("nemotron_h", "backbone.layers.0.mixer.k_proj", "attn_k", "no one tensor"),
+        ("nemotron_h", "backbone.layers.0.mixer.v_proj", "attn_v", None),
+        ("falcon-h1", "model.layers.0.self_attn.v_proj", "attn_v", "may not be as they were trained"),
+        ("deepseek2", "model.layers.0.self_attn.q_a_proj", "attn_q_a", "applies no adapter"),
+        ("deepseek2", "model.layers.0.self_attn.q_b_proj", "attn_q_b", "applies no adapter"),
+        ("deepseek2", "model.layers.0.self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa", "applies no adapter"),
+        ("deepseek2", "lm_head", "ffn_up", "applies no adapter"),
+        ("deepseek2", "model.layers.0.self_attn.o_proj", "attn_output", None),
+    ],
+)
+def test_only_what_is_known_to_be_exact_is_converted(model, tmp_path, architecture, module, role, reason):
+    base = header_of(tmp_path / "base.gguf", architecture, [f"blk.0.{role}.weight"])
+    halves = {f"base_model.model.{module}.lora_{half}.weight": np.ones((8, 8), np.float32) for half in "AB"}
+    folder = write_peft(tmp_path / "peft", model, roles=(), more=halves)
+    if reason:
+        with pytest.raises(llamapy.LoadError, match=reason):
+            llamapy.pull_adapter(folder, base)
+    else:
+        assert f"blk.0.{role}.weight.lora_a" in llamapy.inspect(llamapy.pull_adapter(folder, base)).tensors
+
+
+def test_a_gguf_adapter_that_the_engine_would_ignore_is_refused(tiny_file, tmp_path):
+    adapter = header_of(tmp_path / "a.gguf", "deepseek2", ["blk.0.attn_q_a.weight.lora_a"])
+    with pytest.raises(llamapy.LoadError, match=r"would ignore its blk\.0\.attn_q_a"):
+        llamapy.Model(tiny_file("gemma2")).adapter(adapter)
+
+
+def test_every_listed_architecture_exists():
+    from llamapy._safe import lora_targets
+
+    listed = lora_targets.INTERLEAVED | lora_targets._AS_THEY_ARE | lora_targets._REWRITTEN.keys()
+    assert listed - set(gguf.MODEL_ARCH_NAMES.values()) == set()
+
+
 def test_rows_keep_their_order_where_the_engine_rotates_halves(tiny_file, tmp_path):
     model = llamapy.Model(tiny_file("gemma2"))
     folder = write_peft(tmp_path / "peft", model)
@@ -102,6 +173,7 @@ def test_rows_keep_their_order_where_the_engine_rotates_halves(tiny_file, tmp_pa
         ({"bias": "all"}, "bias='all'"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed its base"),
+        ({"init_lora_weights": "astra"}, "changed its base"),
         ({"use_something_new": True}, "use_something_new"),
         ({"more": {"base_model.model.score.weight": np.ones((2, WIDTH), np.float32)}}, "score.weight"),
     ],

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 from generated import drawings, tiny_projectors
-from helpers import ROOT, VISION_MODEL, assert_close, cli, fresh_logits, noise, shown, user
+from helpers import ROOT, VISION_MODEL, assert_close, cli, fresh_logits, gpus, noise, shown, user
 
 import llamapy
 from llamapy._loading import hub_names
@@ -11,17 +11,18 @@ from llamapy._loading import hub_names
 pytestmark = pytest.mark.on_gpus
 
 
-@pytest.mark.cpu_only
 def test_a_projector_shows_in_placement_and_estimates(seeing_files):
     path, projector = seeing_files("idefics3")
     model, plain = llamapy.Model(path, mmproj=projector), llamapy.Model(path)
-    assert (model.modalities, model.placement.projector) == (("text", "image"), "CPU")
+    device = gpus()[0].name if gpus() else "CPU"
+    assert (model.modalities, model.placement.projector) == (("text", "image"), device)
     assert "and projector" in str(model.placement)
-    more = model.placement.bytes["CPU"] - plain.placement.bytes["CPU"]
+    more = sum(model.placement.bytes.values()) - sum(plain.placement.bytes.values())
     assert more == pytest.approx(projector.stat().st_size, rel=0.05)
-    estimated = llamapy.estimate(path, mmproj=projector)["CPU"]
-    assert estimated.weights == llamapy.estimate(path)["CPU"].weights + more
-    assert estimated.total == pytest.approx(model.context().memory["CPU"].total, rel=0.05)
+    estimated = llamapy.estimate(path, mmproj=projector)
+    weights = [sum(each.weights for each in found.values()) for found in (estimated, llamapy.estimate(path))]
+    assert weights[0] == weights[1] + more
+    assert estimated[device].total == pytest.approx(model.context().memory[device].total, rel=0.05)
 
 
 def test_a_projector_follows_the_devices(seeing, start_worker):

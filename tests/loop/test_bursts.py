@@ -98,6 +98,7 @@ OPTIONS = [{}, {"stop": "never said"}, {"logprobs": 2}, {"repeat_penalty": 1.2},
 OPTIONS += [{"regex": "[a-z]*", "ignore_eos": False, "logit_bias": {0: -100, 2: -100}}]
 
 
+@pytest.mark.cpu_only  # the samplers run there, and need the same logits to the last bit
 def test_no_option_changes_its_neighbours_tokens(tiny_file, bursts):
     context = llamapy.Model(tiny_file(filler=30_000)).context(n_threads=2, **EXACT)  # sampled in parallel
     requests = [
@@ -116,8 +117,8 @@ def test_no_option_changes_its_neighbours_tokens(tiny_file, bursts):
 
 
 @pytest.mark.parametrize("options", OPTIONS[:5], ids=str)
-def test_plain_options_need_no_python_between_steps(context, bursts, options):
-    context.generate("a", max_tokens=60, seed=1, ignore_eos=True, **options)
+def test_plain_options_need_no_python_between_steps(model, bursts, options):
+    model.context(draft=None).generate("a", max_tokens=60, seed=1, ignore_eos=True, **options)
     assert max(bursts) == MAX_STEPS
 
 

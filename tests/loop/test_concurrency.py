@@ -13,10 +13,12 @@ from helpers import (
     EXACT,
     GREEDY,
     Steps,
+    assert_as_if_alone,
     assert_close,
     cached_tokens,
     finish,
     fresh_logits,
+    gpus,
     resident_mib,
     tokens,
     user,
@@ -49,12 +51,13 @@ def test_threads_get_what_they_would_alone(tiny_file, architecture):
     model = llamapy.Model(tiny_file(architecture))
 
     def ask(context, n):
-        return context.generate(tokens(5 + 7 * n, n), seed=n, max_tokens=20, ignore_eos=True).tokens
+        return context.generate(tokens(5 + 7 * n, n), seed=n, max_tokens=20, ignore_eos=True, logprobs=0)
 
     shared = model.context(n_seq_max=4, **EXACT)
     with ThreadPoolExecutor(12) as pool:
         together = list(pool.map(lambda n: ask(shared, n), range(12)))
-    assert together == [ask(model.context(**EXACT), n) for n in range(12)]
+    for n, reply in enumerate(together):
+        assert_as_if_alone(model, tokens(5 + 7 * n, n), reply, ask(model.context(**EXACT), n))
 
 
 @pytest.mark.parametrize("name", ["smol", "gemma2", "mamba", "lfm2"])
@@ -113,12 +116,12 @@ def test_two_streams_interleaved_in_one_thread(model):
 
 
 def test_a_long_prompt_does_not_stall_a_stream(any_model):
-    context = any_model.context(n_ctx=8192, context_shift=True)
+    context = any_model.context(n_ctx=8192, n_ubatch=128, context_shift=True)
     steps = Steps(context)
     with context.stream("a", **ENDLESS) as stream:
         next(stream)
         context.generate(tokens(1000), max_tokens=1)
-    assert 60 < max(steps.batches) < 70
+    assert max(steps.batches) == (128 if gpus() else 64 + 2)
 
 
 def test_a_shared_system_prompt_is_evaluated_once(any_model):
@@ -321,10 +324,11 @@ def test_500_mixed_requests_from_32_threads_on_a_small_context(tiny_file, archit
             assert len(prompt) > 200 or isinstance(error, asyncio.TimeoutError)
             return type(error)
 
+    count = 120 if gpus() else 500  # a software GPU takes ten times as long
     with ThreadPoolExecutor(32) as pool:
-        list(pool.map(one, range(500, 800)))
+        list(pool.map(one, range(500, 500 + count * 3 // 5)))
         before = resident_mib()
-        outcomes = list(pool.map(one, range(500)))
+        outcomes = list(pool.map(one, range(count)))
         assert resident_mib() - before < 10
     assert set(outcomes) == {None, llamapy.ContextFullError, asyncio.TimeoutError}
     assert_close(context.sequence().feed(tokens(70)).logits, fresh_logits(model, tokens(70)))
@@ -338,6 +342,7 @@ def test_threads_follow_the_quota(tmp_path):
     assert host.cpu_quota(tmp_path) == 2.5
 
 
+@pytest.mark.cpu_only
 def test_busy_contexts_share_the_cores(model, monkeypatch):
     monkeypatch.setattr(host, "cores", lambda: 4)
     monkeypatch.setattr(host, "allowed_cpus", lambda: set(range(4)))

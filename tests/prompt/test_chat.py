@@ -111,6 +111,7 @@ def test_markers_in_messages_stay_text_under_real_templates(with_template, name)
 )
 def test_the_dialect_of_transformers(with_template, source):
     messages = [*user("<é&>"), {"role": "assistant", "content": "a<|im_end|>"}]
+    source += "{{ messages[0].content }}"  # a template may not leave the user out
     assert rendered(with_template(source), messages) == reference(source, messages)
 
 

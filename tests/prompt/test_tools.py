@@ -10,6 +10,7 @@ import numpy as np
 import pydantic
 import pytest
 from helpers import user
+from serving import actor
 from templates import EVERY, FAMILIES, VOCABULARIES, calling, rendered, saying, tool, written
 
 import llamapy
@@ -408,7 +409,8 @@ VARIED = {
 
 
 @pytest.mark.one_engine
-def test_200_required_calls_of_a_real_model_validate(smol_q8):
+@pytest.mark.parametrize("n_seeds", [2, pytest.param(10, marks=pytest.mark.before_release)])
+def test_required_calls_of_a_real_model_validate(smol_q8, n_seeds):
     keys = list(VARIED)
     pairs = [(keys[n % 10], keys[(n + 1 + n // 10) % 10]) for n in range(20)]
     tools = [tool(f"set_{a}_{b}", [a], **{a: VARIED[a], b: VARIED[b]}) for a, b in pairs]
@@ -416,12 +418,31 @@ def test_200_required_calls_of_a_real_model_validate(smol_q8):
     requests = [
         llamapy.Request(user(f"Call {name}."), seed=seed, tools=tools[index // 4 * 4 :][:4])
         for index, name in enumerate(schemas)
-        for seed in range(10)
+        for seed in range(n_seeds)
     ]
     options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200}
     calls = [
         call for made in smol_q8.context().generate_many(requests, **options) for call in made.tool_calls
     ]
-    assert len(calls) == 200 and len({call.name for call in calls}) >= 15
+    assert len(calls) == 20 * n_seeds and len({call.name for call in calls}) >= 15
     for call in calls:
         jsonschema.validate(call.arguments, schemas[call.name], format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("keywords", [{"uniqueItems": True}, {"not": {"const": [1, 1]}}], ids=str)
+@pytest.mark.filterwarnings("ignore:calls of the tool")
+def test_what_the_grammar_cannot_enforce_of_a_call_is_checked_afterwards(tmp_path, keywords):
+    tools = [tool("pick", ["ids"], ids={"type": "array", "items": {"type": "integer"}, **keywords})]
+    sound, repeating = (
+        llamapy.Model(actor(tmp_path / f"{ids[1]}.gguf", "pick", {"ids": ids})).context()
+        for ids in ([1, 2], [1, 1])
+    )
+    options = {"tools": tools, "temperature": 0}
+    assert sound.generate(user("Go."), **options).tool_calls == [llamapy.ToolCall("pick", {"ids": [1, 2]})]
+    with pytest.raises(
+        llamapy.GrammarError, match=rf"call of pick .*\$\.ids breaks {next(iter(keywords))}"
+    ) as refusal:
+        repeating.generate(user("Go."), **options)
+    assert refusal.value.completion.tool_calls == []
+    with pytest.raises(llamapy.GrammarError, match="call of pick"):
+        assert not any(chunk.tool_calls for chunk in repeating.stream(user("Go."), **options))

@@ -3,12 +3,14 @@
 import copy
 import json
 import re
+import shutil
 import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, Meter, assert_close, fresh_logits
+from helpers import GREEDY, ROOT, Meter, assert_close, fresh_logits, user
+from serving import Server
 
 import llamapy
 
@@ -17,6 +19,7 @@ from . import record
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
 WITH_MEDIA = sorted(Path(__file__).parent.glob("*/image.*.seq"))
 SAVED = sorted({*Path(__file__).parent.glob("*/*.seq")} - {*WITH_MEDIA})
+SERVER_FILES = sorted(Path(__file__).parent.glob("*/server.toml"))
 LOGITS_AT = 92 + 4 * len(record.PROMPT)  # in format 1
 # Each has its upgrade step in CHANGELOG.md.
 NAMED_BREAKS = {"cd1e74f": [".names.QueueFullError.bases lost ['ContextFullError']"]}
@@ -121,3 +124,37 @@ def test_text_is_still_saved_in_format_1(context, tmp_path):
     new, old = (tmp_path / "new").read_bytes(), (RELEASES[0] / "llama.prefix.seq").read_bytes()
     assert struct.unpack_from("<8sI32s", new) == struct.unpack_from("<8sI32s", old)
     assert new[92:LOGITS_AT] == old[92:LOGITS_AT]
+
+
+@pytest.mark.one_engine
+@pytest.mark.parametrize("file", SERVER_FILES, ids=lambda file: file.parent.name)
+def test_a_servers_file_means_what_it_did(file, model, tiny_file, adapter_paths, tmp_path):
+    files = {
+        "base": model.path,
+        "bert": tiny_file("bert"),
+        "acme": adapter_paths[0],
+        "globex": adapter_paths[1],
+    }
+    for name, path in files.items():
+        shutil.copy(path, tmp_path / f"{name}.gguf")
+    (tmp_path / "globex.jinja").write_text("{{ messages[0].content }}{{ sign }}")
+    acme, globex = map(model.adapter, adapter_paths)
+    expected = {
+        "acme": model.context(adapters=[acme]).generate(user("Go"), max_tokens=5, **GREEDY),
+        "globex.5": model.context(adapters={globex: 0.5}).generate("Go!", max_tokens=9, **GREEDY),
+        "drafted": model.context().generate("Go?", max_tokens=9, **GREEDY),
+    }
+    with Server("--config", shutil.copy(file, tmp_path)) as server:
+        for name, reply in expected.items():
+            body = {"model": name, "messages": user("Go"), "max_tokens": 9, "ignore_eos": True}
+            answer = server.http.post("/v1/chat/completions", json=body).json()
+            assert answer["choices"][0]["message"]["content"] == reply.text
+            assert server.http.post("/v1/chat/completions", json=body | {"n": 3}).status_code == 400
+        vector = (
+            server.openai.embeddings.create(model="search", input="a " * 600, encoding_format="float")
+            .data[0]
+            .embedding
+        )
+    embedder = llamapy.Model(files["bert"]).embedder(pooling="cls", truncate=True)
+    assert_close(vector, embedder.embed("a " * 600)[0], 1e-3)
+    assert (tmp_path / "conversations/acme").is_dir()

@@ -3,6 +3,8 @@ import random
 import fuzz
 import pytest
 
+pytestmark = pytest.mark.one_engine
+
 
 @pytest.mark.parametrize("target", fuzz.TARGETS.values(), ids=fuzz.TARGETS)
 def test_the_fuzzers_properties_hold_and_are_reached(target):

@@ -11,6 +11,8 @@ from llamapy import ToolCall
 from llamapy._grammar.form import write_calls
 from llamapy._reply.parser import ReplyParser, Syntax
 
+pytestmark = pytest.mark.one_engine
+
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 FRAGMENTS += [
     '{"name": "f", "arguments": {"a": 1}}',

@@ -1,7 +1,10 @@
 """One careless client can neither stall the others nor take the memory, and a frozen process is replaced."""
 
+import pickle
 import resource
+import select
 import signal
+import socket
 import sys
 from contextlib import ExitStack
 
@@ -13,6 +16,10 @@ from helpers import noise, shown, wait_until
 from serving import Server
 
 from llamapy._prompt.media.projection import Projection
+from llamapy._wire.generation import Generate
+from llamapy._wire.jobs import ServedModel
+from llamapy.server._child import LENGTH
+from llamapy.server._sender import Sender
 
 pytestmark = pytest.mark.one_engine
 
@@ -52,6 +59,37 @@ def test_a_soak_of_good_and_careless_clients(tiny_file):
         assert 200 in statuses and set(statuses) <= {200, 429}
         assert peak - before < 1024
         server.wait_until_at_rest()
+
+
+async def test_a_backlog_of_chunks_is_passed_on_in_small_pieces(context):
+    """However far a model has run ahead, a client that does not read is noticed after a few of them."""
+    options = {"max_tokens": 400, "ignore_eos": True, "logprobs": 1}
+    served, sizes = ServedModel(context.model, lambda: context, None), []
+    async for result in served.run(Generate(["a"], options, streaming=True)):
+        context._loop.join()  # as if this thread were much slower than the model's
+        sizes += [len(piece.tokens) for piece in result] if isinstance(result, list) else []
+    assert (sum(sizes), max(sizes)) == (400, 64) and result[0].ending
+
+
+def test_the_huge_jobs_of_clients_that_left_do_not_pile_up():
+    """However fast they come, the process gets another only when it has let go of the last."""
+    sender, huge = Sender(), bytes(2**21)
+    with sender.open() as end:
+
+        def received():
+            (size,) = LENGTH.unpack(end.recv(LENGTH.size, socket.MSG_WAITALL))
+            return pickle.loads(end.recv(size, socket.MSG_WAITALL))
+
+        sender.send(1, huge)
+        assert received() == (1, huge)
+        sender.send(1, None)
+        sender.send(2, huge)
+        assert received() == (1, None) and not select.select([end], [], [], 0.2)[0]
+        sender.send(3, "ordinary")
+        assert received() == (3, "ordinary")
+        sender.note_ended(1)
+        assert received() == (2, huge)
+        sender.close()
 
 
 def test_bodies_are_bounded_together(path):

@@ -116,6 +116,7 @@ def test_an_idle_model_makes_way_when_memory_is_short(two, tmp_path):
         assert (server.health("a"), server.health("b"), len(server.children)) == ("unloaded", "ready", 1)
 
 
+@pytest.mark.on_gpus
 def test_a_busy_model_ends_its_requests_before_it_makes_way(two):
     flags = ["--max-loaded", "1", "--context-shift"]
     with Server(*two, *flags) as server, ThreadPoolExecutor() as pool:
@@ -164,6 +165,7 @@ def test_flags_reach_the_model(path, adapter_paths, tiny_file):
         )
 
 
+@pytest.mark.on_gpus
 def test_no_child_outlives_a_killed_server(two):
     with Server(*two, "--preload", "--context-shift") as server:
         stream, children = endless(server), server.children

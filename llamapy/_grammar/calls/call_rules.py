@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..._util.errors import GrammarError
 from ..constraint import compile_error
@@ -19,30 +20,40 @@ from .notation_rules import NotationWriter
 _STRUCTURE = {"type", "required", "$ref", *subschemas.HOLDERS}
 
 
-def enforceable(tools: Mapping[str, Json]) -> dict[str, Json]:
-    """Each tool's parameters, as a schema that allows no invented keys. Raises `GrammarError`."""
-    found = {}
+class ToolSchemas(NamedTuple):
+    """Each tool's parameters as they are `enforced`, and the tools for which those allow too much."""
+
+    enforced: dict[str, Json]
+    relaxed: frozenset[str]
+
+
+def enforceable(tools: Mapping[str, Json]) -> ToolSchemas:
+    """Turn each tool's parameters into a schema that allows no invented keys. Raises `GrammarError`."""
+    found, relaxed = {}, set()
     for name, parameters in tools.items():
         is_closed = not parameters.keys() - {"type", "properties", "required", "title", "description"}
         closing = {"properties": {}, "additionalProperties": False} if is_closed else {}
         try:
-            schema = Schema({"type": "object", **closing, **parameters}, any_format=True).enforced
+            checked = Schema({"type": "object", **closing, **parameters}, any_format=True)
         except GrammarError as error:
             raise GrammarError(f"in the tool {name}: {error}") from None
+        if checked.is_relaxed:
+            relaxed.add(name)
+        schema = checked.enforced
         required, properties = schema.get("required"), schema.get("properties")
         if is_closed and isinstance(required, list) and isinstance(properties, dict):
             for key in required:  # one that is not described may hold anything
                 properties.setdefault(str(key), {})
         found[name] = schema
-    return found
+    return ToolSchemas(found, frozenset(relaxed))
 
 
-def loosened(tools: Mapping[str, Json], form: Format) -> dict[str, Json]:
-    """The same, without the keywords that cannot be enforced. It warns of each.
+def loosened(tools: ToolSchemas, form: Format) -> ToolSchemas:
+    """Take out the keywords that cannot be enforced, and warn of each.
 
     An agent's tools are other people's, and one keyword in one of them should not stop it.
     """
-    found = copy.deepcopy(dict(tools))
+    found = copy.deepcopy(tools.enforced)
     for name, root in found.items():
         if not _refusal(root, form):
             continue
@@ -55,11 +66,13 @@ def loosened(tools: Mapping[str, Json], form: Format) -> dict[str, Json]:
         if reason := _refusal(root, form):
             found[name] = {"type": "object"}
             _warn(name, f"schema ({reason})")
-    return found
+    return ToolSchemas(found, tools.relaxed | {name for name in found if found[name] != tools.enforced[name]})
 
 
 def _warn(tool: str, what: str) -> None:
-    warnings.warn(f"calls of the tool {tool} cannot be held to the {what}", stacklevel=2)
+    warnings.warn(
+        f"calls of the tool {tool} cannot be held to the {what}, and are checked afterwards", stacklevel=2
+    )
 
 
 def _refusal(schema: Json, form: Format) -> str | None:
@@ -73,7 +86,10 @@ def _refusal(schema: Json, form: Format) -> str | None:
 def sections(
     rules: Rules, form: Format, tools: Mapping[str, Json], several: bool, whole: bool = False
 ) -> str:
-    """One section of calls. With `whole`, all the calls of a reply, whatever number of sections they take."""
+    """Add the rule for one section of calls.
+
+    With `whole`, it is for all the calls of a reply, whatever number of sections they take.
+    """
     arguments: dict[object, dict[str, str]] = {}  # forms that differ only around them share their rules
     found = []
     for each in form.calls:
@@ -94,7 +110,7 @@ def sections(
 
 
 def has_clear_end(form: Format, several: bool) -> bool:
-    """Whether a section that could end has ended, and cannot go on with a further call."""
+    """Tell whether a section that could end has ended, and cannot go on with a further call."""
     return not any(several and each.several and each.lead and not each.tail.strip() for each in form.calls)
 
 

@@ -22,7 +22,9 @@ _ARRAY_KEYWORDS = {"prefixItems", "contains"}  # with these, an array is left to
 
 
 class NotationWriter(JsonRuleWriter):
-    """For one tool's enforceable schema. What it has no rule for is written as JSON, which is always read.
+    """Writes the rules for one tool's enforceable schema.
+
+    What it has no rule for is written as JSON, which is always read.
 
     White space is free, except beside raw strings, where the template's own tells where a string ends.
     """
@@ -52,7 +54,7 @@ class NotationWriter(JsonRuleWriter):
         return " | ".join(map(self._value, subschemas.by_type(self._root, node))) or super()._body(node)
 
     def _value(self, node: Json) -> str:
-        """For a schema of one type."""
+        """Write the rule for a schema of one type."""
         if "const" in node:
             return self._constant(node["const"])
         if node["type"] == "string":
@@ -98,7 +100,7 @@ class NotationWriter(JsonRuleWriter):
         return self._rules.terminal(f""""'" ({body}) "'" """) + " | " + self._leaf({"type": "string"} | node)
 
     def _raw(self, node: Json, after: str, end: str) -> str:
-        """A string with no escapes, and `after` it. Its reader stops at `end`."""
+        """Write the rule for a string with no escapes, and `after` it. Its reader stops at `end`."""
         if "const" in node:
             return self._rules.literal(node["const"] + after)
         limits = _limits(node)
@@ -151,7 +153,7 @@ class NotationWriter(JsonRuleWriter):
         return rules.add(f"{first} {pair} ({between} {pair})* {last} | {empty}")
 
     def _pair_values(self, schema: Any, pairs: Pairs) -> list[str]:
-        """What may follow a key: each lead, with the values that it can bring."""
+        """Write the rules for what may follow a key: each lead, with the values that it can bring."""
         by_lead: dict[str, list[str]] = {}
         for node in subschemas.by_type(self._root, schema):
             lead = pairs.string_lead if node["type"] == "string" else pairs.lead
@@ -169,7 +171,7 @@ class NotationWriter(JsonRuleWriter):
         ]
 
     def _bare_value(self, node: Json, pairs: Pairs, after: str) -> str:
-        """A value of one type where strings have no quotes, and `after` it."""
+        """Write the rule for a value of one type where strings have no quotes, and `after` it."""
         tags = {"object": pairs.members, "array": pairs.items}.get(node["type"])
         if node["type"] == "string":
             return self._bare_string(node, pairs, after)
@@ -195,7 +197,10 @@ class NotationWriter(JsonRuleWriter):
         return f"{either} {self._rules.literal(end[len(ending) :])}"
 
     def _in_tags(self, node: Json, pairs: Pairs, tags: Tags, after: str) -> str:
-        """An object or a list whose parts have tags. One that its schema does not describe is left free."""
+        """Write the rule for an object or a list whose parts have tags.
+
+        One that its schema does not describe is left free.
+        """
         rules, is_list = self._rules, node["type"] == "array"
         if not (node.get("items") if is_list else _properties(node)):
             return self._through(after)
@@ -212,11 +217,11 @@ class NotationWriter(JsonRuleWriter):
         return self._any_order(members, node, "", "", self._tag(after), self._tag(after))
 
     def _tag(self, text: str) -> str:
-        """The text, with any white space before it."""
+        """Write the rule for the text, with any white space before it."""
         return f"{GAP} {self._rules.literal(text.lstrip())}"
 
     def _through(self, after: str) -> str:
-        """Anything, with any of the markers that nested tags have, through `after`."""
+        """Write the rule for anything, with any of the markers that nested tags have, through `after`."""
         rules = self._rules
         if not SYMBOL.search(after):
             return rules.up_to(string_end(after))
@@ -251,7 +256,9 @@ class NotationWriter(JsonRuleWriter):
         last: str,
         empty: str,
     ) -> str:
-        """`members` has the ways to write each key with its value. The rest are rules for the punctuation.
+        """Write the rule for an object's members, in any order.
+
+        `members` has the ways to write each key with its value. The rest are rules for the punctuation.
 
         The rule for the rest has a parameter, with a bit for each key that has been written. When the bits
         run out, the further keys come last, in the schema's order.
@@ -292,7 +299,7 @@ def _properties(node: Json) -> Json:
 
 
 def _limits(node: Json) -> list[str]:
-    """Regular expressions that a string's own characters must all match."""
+    """Return regular expressions that a string's own characters must all match."""
     members = [node, *(each for each in node.get("allOf", []) if isinstance(each, dict))]
     patterns = [_whole(each["pattern"]) for each in members if isinstance(each.get("pattern"), str)]
     if str(node.get("format")) in string_formats.BUILT_IN:
@@ -303,7 +310,10 @@ def _limits(node: Json) -> list[str]:
 
 
 def _whole(pattern: str) -> str:
-    """A schema's pattern may match anywhere in a string, unless it is anchored."""
+    """Make a pattern match a whole string.
+
+    A schema's pattern may match anywhere in a string, unless it is anchored.
+    """
     body = pattern.removeprefix("^").replace("$|^", "|")
     is_closed = body.endswith("$") and not body.endswith(r"\$")
     start, end = "" if pattern.startswith("^") else "(?s:.*)", "" if is_closed else "(?s:.*)"

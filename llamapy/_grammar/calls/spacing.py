@@ -22,7 +22,7 @@ _SLOTS = {ID: r"/[a-zA-Z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
 
 
 def parts_of(text: str) -> list[tuple[str, str]]:
-    """Each part, after the rule for the white space between it and the one before."""
+    """List each part, after the rule for the white space between it and the one before."""
     found: list[tuple[str, str]] = []
     for space, part in _PART.findall(text):
         if not found:
@@ -36,7 +36,7 @@ def parts_of(text: str) -> list[tuple[str, str]]:
 
 
 def written(rules: Rules, parts: list[tuple[str, str]], name: str = "", arguments: str = "") -> str:
-    """The rule for these parts, with a tool's name and the rule for its arguments in their slots."""
+    """Return the rule for these parts, with a tool's name and the rule for its arguments in their slots."""
     slots: Mapping[str, str] = {**_SLOTS, ARGUMENTS: arguments}
     pieces = []
     for gap, part in parts:
@@ -48,12 +48,12 @@ def written(rules: Rules, parts: list[tuple[str, str]], name: str = "", argument
 
 
 def spaced(rules: Rules, text: str) -> str:
-    """The text, without the white space at its ends."""
+    """Write the rule for the text, without the white space at its ends."""
     return written(rules, parts_of(text.strip()))
 
 
 def exactly(rules: Rules, text: str) -> str:
-    """The text with its own white space, but cut into the same lexemes as a call is.
+    """Write the rule for the text with its own white space, but cut into the same lexemes as a call is.
 
     The lexer never goes back, so a header in one lexeme would shut out any call that begins as it does.
     """

@@ -14,6 +14,9 @@ __all__ = ["TokenFinder", "to_lark"]
 
 
 def to_lark(source: str, find_token: TokenFinder, ends: Collection[int]) -> str:
-    """Rules that define `reply`. `ends` are the tokens that end a generation. Raises `GrammarError`."""
+    """Translate GBNF to rules that define `reply`.
+
+    `ends` are the tokens that end a generation. Raises `GrammarError`.
+    """
     rules = recursion.simplify(syntax.parse(source, find_token))
     return lark.write(rules, lexemes.choose(rules), ends)

@@ -9,7 +9,7 @@ from .nodes import EMPTY, ROOT, Characters, Concatenation, Node, Reference, Repe
 
 
 def write(rules: Rules, is_lexeme: Callable[[Node], bool], ends: Collection[int]) -> str:
-    """Raises `GrammarError` if the definitions nest too deeply."""
+    """Write the definitions as Lark. Raises `GrammarError` if the definitions nest too deeply."""
     names: dict[tuple[Node, bool], str] = {}
     to_define: list[tuple[Node, bool]] = []
 
@@ -42,7 +42,10 @@ def write(rules: Rules, is_lexeme: Callable[[Node], bool], ends: Collection[int]
 
 
 def _token_sets(node: Token, named: set[int], ends: Collection[int]) -> str:
-    """A token that is in two of llguidance's sets matches only one, so no two may overlap."""
+    """Divide the grammar's tokens into sets.
+
+    A token that is in two of llguidance's sets matches only one, so no two may overlap.
+    """
     if not node.negated:
         return f"<[{node.token}]>"
     # "Any other token" must not end an unfinished reply.

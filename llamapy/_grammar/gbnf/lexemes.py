@@ -44,7 +44,7 @@ class _TooLong(Exception):
 
 
 def choose(rules: Rules) -> Callable[[Node], bool]:
-    """A test of whether a node, where a rule uses it, is a lexeme."""
+    """Return a test of whether a node, where a rule uses it, is a lexeme."""
     split: set[Node] = set()
 
     def is_lexeme(node: Node) -> bool:
@@ -108,7 +108,7 @@ class _Search:
         return places
 
     def _expected(self, point: Hashable) -> tuple[LexerState, int]:
-        """The lexemes that can start at a point, and the bytes with which they can."""
+        """Return the lexemes that can start at a point, and the bytes with which they can."""
         if point not in self._expected_at:
             to_visit, seen = [point], {point}
             while to_visit:
@@ -123,7 +123,7 @@ class _Search:
         return self._expected_at[point]
 
     def _moves(self, start: Rest | None) -> tuple[list[Move], bool]:
-        """The characters that can come next in a lexeme, and whether it can end instead."""
+        """Return the characters that can come next in a lexeme, and whether it can end instead."""
         if start not in self._moves_of:
             moves: list[Move] = []
             to_visit, seen = [start], {start}
@@ -181,7 +181,7 @@ class _Search:
 
 
 def _unfold(rest: Rest) -> list[Rest | None]:
-    """The ways to go on without reading a character."""
+    """Return the ways to go on without reading a character."""
     node, done, after = rest
     if isinstance(node, Choice):
         return [Rest(child, 0, after) for child in node.children]
@@ -200,7 +200,7 @@ def _unfold(rest: Rest) -> list[Rest | None]:
 
 
 def _first_bytes(moves: Iterable[Move]) -> int:
-    """A bit for each byte with which one of these characters can start in UTF-8."""
+    """Return a bit for each byte with which one of these characters can start in UTF-8."""
     bits = 0
     for characters in {characters for characters, _ in moves}:
         for low, high in characters.ranges:

@@ -72,7 +72,7 @@ NEVER = Choice()  # matches nothing
 
 
 def concatenation(parts: Iterable[Node]) -> Node:
-    """Regular neighbours become one node, which may then be one lexeme."""
+    """Join nodes in a row. Regular neighbours become one node, which may then be one lexeme."""
     kept = [part for part in parts if part is not EMPTY]
     if NEVER in kept:
         return NEVER
@@ -119,7 +119,7 @@ def _complement(ranges: Ranges) -> Ranges:
 
 
 def references(node: Node) -> list[str]:
-    """The names that a rule refers to, as it was written: before any node is shared."""
+    """Return the names that a rule refers to, as it was written: before any node is shared."""
     if isinstance(node, Reference):
         return [node.name]
     return [name for child in node.children if not child.regular for name in references(child)]

@@ -34,7 +34,7 @@ Endings = dict[str | None, Node]
 
 
 def simplify(rules: Rules) -> Rules:
-    """The same language, as the root and the rules that are truly recursive. Raises `GrammarError`."""
+    """Simplify a grammar to its root and the rules that are truly recursive. Raises `GrammarError`."""
     rules = _used(rules)
     graphs.check_chains("grammar", _edges(rules), dict.fromkeys(rules, 1))
     rules = _without_endless(rules)
@@ -109,13 +109,13 @@ def _without_tail_calls(rules: Rules) -> Rules:
 
 
 def _looped(name: str, endings: Endings) -> Endings:
-    """`a ::= x a | y` is `a ::= x* y`."""
+    """Turn a rule's right recursion into repetition. `a ::= x a | y` is `a ::= x* y`."""
     loop = repetition(endings.pop(name, NEVER), 0, None)
     return {target: concatenation([loop, before]) for target, before in endings.items()}
 
 
 def _entered(rules: Rules, cycle: dict[str, Endings]) -> list[str]:
-    """The rules of a cycle of tail calls that are also used in some other way."""
+    """Return the rules of a cycle of tail calls that are also used in some other way."""
     if len(cycle) == 1:
         return list(cycle)
     bodies = [body for name, body in rules.items() if name not in cycle]
@@ -125,7 +125,7 @@ def _entered(rules: Rules, cycle: dict[str, Endings]) -> list[str]:
 
 
 def _turn_around(cycle: dict[str, Endings], entries: list[str]) -> Rules:
-    """Rules that end in each other, as rules that start with each other.
+    """Rewrite rules that end in each other as rules that start with each other.
 
     The new rule "a>b" matches the text that leads from the start of a to a tail call of b.
     """

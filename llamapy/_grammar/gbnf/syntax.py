@@ -28,7 +28,7 @@ _COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?
 
 
 def parse(source: str, find_token: TokenFinder) -> Rules:
-    """Raises `GrammarError`, with the line and column."""
+    """Parse GBNF. Raises `GrammarError`, with the line and column."""
     rules = _Parser(source, find_token).rules()
     if ROOT not in rules:
         raise GrammarError(f"the grammar is not valid GBNF: it has no rule named {ROOT}")
@@ -95,7 +95,7 @@ class _Parser:
         return nodes.choice(alternatives)
 
     def _sequence(self, depth: int) -> Node:
-        """Outside parentheses, the end of the line ends it."""
+        """Parse one alternative. Outside parentheses, the end of the line ends it."""
         parts = []
         while part := self._atom(depth):
             self._skip(lines=depth > 0)

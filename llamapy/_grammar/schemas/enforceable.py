@@ -38,7 +38,7 @@ def rewrite(root: Json, typed: bool) -> bool:
 
 
 def _combined(root: Json) -> set[int]:
-    """The ids of the schemas that may describe an object together with another, so that their keys add up."""
+    """Return the ids of the schemas that may share an object with another, so that their keys add up."""
 
     def combines(node: Json) -> bool:
         n_parts = len(_list(node.get("allOf"))) + sum(key in node for key in ("$ref", "anyOf", "oneOf"))
@@ -73,7 +73,10 @@ def _close(node: Json) -> None:
 
 
 def _require_tag(root: Json, node: Json) -> None:
-    """A tag that has a default is optional in its class's schema, but a union cannot do without it."""
+    """Require a union's tag in each member.
+
+    A tag that has a default is optional in its class's schema, but a union cannot do without it.
+    """
     tag = _dict(node.pop("discriminator", None)).get("propertyName")
     if not isinstance(tag, str):
         return
@@ -90,7 +93,10 @@ def _require_tag(root: Json, node: Json) -> None:
 
 
 def _relax_one_of(root: Json, node: Json) -> bool:
-    """llguidance can seldom prove that objects exclude each other, and a reply seldom fits two."""
+    """Turn a `oneOf` of objects into `anyOf`.
+
+    llguidance can seldom prove that objects exclude each other, and a reply seldom fits two.
+    """
     members = [subschemas.resolved(root, member) for member in _list(node.get("oneOf"))]
     objects = [
         each for each in members if each.get("type") == "object" or each.keys() & {"properties", "oneOf"}

@@ -33,7 +33,7 @@ def json_rule(rules: Rules, schema: Json) -> str:
 
 
 def blame(schema: Json) -> str | None:
-    """The first field that llguidance refuses even by itself, and why."""
+    """Return the first field that llguidance refuses even by itself, and why."""
     for path, node in subschemas.walk(schema):
         alone = {
             key: value for key, value in node.items() if key not in (*subschemas.HOLDERS, "$ref", "required")
@@ -45,7 +45,7 @@ def blame(schema: Json) -> str | None:
 
 
 def compiled(schema: Json, spacing: Json = _FIXED_SPACING) -> str:
-    """A rule that llguidance makes itself."""
+    """Return a rule that llguidance makes itself."""
     try:
         return "%json " + json.dumps({**schema, "x-guidance": spacing}, allow_nan=False)
     except ValueError as error:
@@ -134,7 +134,7 @@ class JsonRuleWriter:
         return self._rules.add(compiled(self._standing_alone(node), self._spacing))
 
     def _standing_alone(self, node: Json) -> Json:
-        """A part of the schema, with whatever it refers to."""
+        """Return a part of the schema, with whatever it refers to."""
         alone = {key: node[key] for key in node if key not in _ANNOTATIONS}
         if not any("$ref" in each for _, each in subschemas.walk(alone)):
             return alone
@@ -153,7 +153,9 @@ class JsonRuleWriter:
         return f'"[" {self._gap} ({item} {more} {self._gap}){"" if least else "?"} "]"'
 
     def _object(self, node: Json) -> str:
-        """Required keys keep their order. An optional one may come in its own place, or in any later one.
+        """Write the rule for an object.
+
+        Required keys keep their order. An optional one may come in its own place, or in any later one.
 
         There is a rule for each count of required keys written. Its parameter has a bit for each optional
         one.

@@ -17,8 +17,15 @@ MAX_SCHEMA = 2**20  # characters
 _WRAPPER_KEYS = {"type", "name", "description", "strict", "schema"}
 
 
+class UncheckableError(ValueError):
+    """The schema has a pattern or a reference that the validator cannot follow."""
+
+
 class Schema:
-    """With `any_format`, an unknown format allows any string. Raises `GrammarError` and `TypeError`."""
+    """A checked schema, and the form of it that is `enforced`, which may allow more if it `is_relaxed`.
+
+    With `any_format`, an unknown format allows any string. Raises `GrammarError` and `TypeError`.
+    """
 
     def __init__(self, source: Any, any_format: bool = False) -> None:
         self._type = None if isinstance(source, Mapping) else source
@@ -31,17 +38,17 @@ class Schema:
         except ValueError as error:
             raise GrammarError(str(error)) from None
         self.enforced = copy.deepcopy(self._given)
-        self._is_relaxed = enforceable.rewrite(self.enforced, typed=any_format or self._type is not None)
+        self.is_relaxed = enforceable.rewrite(self.enforced, typed=any_format or self._type is not None)
 
     def parse(self, text: str) -> Any:
-        """The value of a reply that fits `enforced`. Raises `ValueError`, which names the field."""
+        """Return the value of a reply that fits `enforced`. Raises `ValueError`, which names the field."""
         if self._type is not None:
             from . import type_schema
 
             return type_schema.adapter(self._type).validate_json(text)
         value = strict_json.decode(text)
-        if self._is_relaxed:
-            _validate(value, self._given)
+        if self.is_relaxed:
+            validate(value, self._given)
         return value
 
 
@@ -59,7 +66,8 @@ def _unwrapped(schema: Json) -> Json:
     return schema
 
 
-def _validate(value: Any, schema: Json) -> None:
+def validate(value: Any, schema: Json) -> None:
+    """Raise a `ValueError` that names the field, unless the value fits the schema."""
     import jsonschema
     import referencing
 
@@ -68,6 +76,6 @@ def _validate(value: Any, schema: Json) -> None:
     try:
         error = jsonschema.exceptions.best_match(validator.iter_errors(value))
     except (re.error, referencing.exceptions.Unresolvable) as cause:
-        raise ValueError(f"it cannot be checked: {cause}") from None
+        raise UncheckableError(f"it cannot be checked: {cause}") from None
     if error:
         raise ValueError(f"{error.json_path} breaks {error.validator}: {error.message}")

@@ -22,7 +22,7 @@ HOLDERS = (*_ONE_SCHEMA, *_LISTS, *_MAPS)
 
 
 def children(node: Json) -> Iterator[tuple[Path, Json]]:
-    """The schemas directly inside one, each with the keys that lead to it."""
+    """Yield the schemas directly inside one, each with the keys that lead to it."""
     found: list[tuple[Path, Any]] = [((key,), node.get(key)) for key in _ONE_SCHEMA]
     for key in _LISTS:
         if isinstance(node.get(key), list):
@@ -34,14 +34,14 @@ def children(node: Json) -> Iterator[tuple[Path, Json]]:
 
 
 def walk(node: Json, path: Path = ()) -> Iterator[tuple[Path, Json]]:
-    """A schema, and all those inside it. It does not follow references."""
+    """Yield a schema, and all those inside it. It does not follow references."""
     yield path, node
     for keys, child in children(node):
         yield from walk(child, path + keys)
 
 
 def target(root: Json, reference: object) -> Any:
-    """What a reference such as "#/$defs/a" leads to, or None."""
+    """Return what a reference such as "#/$defs/a" leads to, or None."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     found: Any = root
@@ -54,7 +54,7 @@ def target(root: Json, reference: object) -> Any:
 
 
 def resolved(root: Json, node: Any) -> Json:
-    """The schema at the end of any chain of references, or an empty one."""
+    """Return the schema at the end of any chain of references, or an empty one."""
     seen = set()
     while isinstance(node, dict) and "$ref" in node and id(node) not in seen:
         seen.add(id(node))
@@ -63,7 +63,7 @@ def resolved(root: Json, node: Any) -> Json:
 
 
 def member(root: Json, schema: Json, key: str) -> Any:
-    """The schema of one key's value, in the object that `schema` describes."""
+    """Return the schema of one key's value, in the object that `schema` describes."""
     node = resolved(root, schema)
     properties = node.get("properties")
     if isinstance(properties, dict) and key in properties:
@@ -76,7 +76,7 @@ def type_of(value: Any) -> str:
 
 
 def by_type(root: Json, schema: Any) -> list[Json]:
-    """Schemas of one type each, which together allow what this one does."""
+    """Return schemas of one type each, which together allow what this one does."""
     found: list[Json] = []
     to_visit: list[tuple[Any, Json]] = [(schema, {})]  # each with the keywords of those around it
     seen = set()
@@ -112,7 +112,7 @@ def _typed(node: Json) -> list[Json]:
 
 
 def check_references(root: Json) -> None:
-    """Raises `GrammarError` for chains of references that llguidance's compiler would not survive."""
+    """Refuse chains of references that llguidance's compiler would not survive. Raises `GrammarError`."""
     nodes = {id(node): node for _, node in walk(root)}
     edges = {}
     for key, node in nodes.items():
@@ -123,7 +123,7 @@ def check_references(root: Json) -> None:
 
 
 def field_name(path: Path) -> str:
-    """As a user would name the place: "Pet.tags" for $defs/Pet/properties/tags/items."""
+    """Name a place as a user would: "Pet.tags" for $defs/Pet/properties/tags/items."""
     names, keys = [], iter(path)
     for key in keys:
         if key in _MAPS:

@@ -116,7 +116,7 @@ def adapter(source: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def schema_of(source: Any, strict: bool) -> dict[str, Any]:
-    """The schema of a type, or of a function's parameters. Raises `TypeError`."""
+    """Return the schema of a type, or of a function's parameters. Raises `TypeError`."""
     try:
         return dict(adapter(source).json_schema(schema_generator=_Strict if strict else _Shown))
     except (pydantic.PydanticUserError, NameError) as error:

@@ -14,6 +14,7 @@ from ..._safe.quantize import check_quant, quantize
 from ..._safe.threads import background
 from ..._safe.threads.background import ProgressCallback
 from ..._util.atomic import atomic, scratch_beside
+from ..._util.wording import worded
 from . import bert, idefics3, llama, lora
 from .checkpoint import Checkpoint, Weight
 
@@ -60,7 +61,9 @@ def convert(folder: Path, target: Path, quant: str, name: str, progress: Progres
 
 
 def version(checkpoint: Checkpoint) -> int:
-    """Part of a cached conversion's name. Raise it for the checkpoints whose output changes."""
+    """Return the version in a cached conversion's name. Raise it for the checkpoints whose output changes."""
+    if bert.prompts_of(checkpoint):
+        return 3
     return 2 if (checkpoint.folder / bert.SENTENCE_CONFIG).exists() else 1
 
 
@@ -77,7 +80,7 @@ def has_projector(folder: Path) -> bool:
 
 
 def convert_projector(folder: Path, target: Path, name: str, progress: ProgressCallback | None) -> None:
-    """As `convert`, and always to float16."""
+    """Convert a checkpoint's projector, always to float16."""
     checkpoint = Checkpoint(folder)
     _check_target(checkpoint, target)
     with atomic(target) as scratch:
@@ -85,7 +88,7 @@ def convert_projector(folder: Path, target: Path, name: str, progress: ProgressC
 
 
 def convert_adapter(folder: Path, base: GgufFile, target: Path, quant: str, name: str) -> None:
-    """As `convert`, for a PEFT adapter of `base`."""
+    """Convert a PEFT adapter of `base`."""
     if quant not in _FLOAT_TYPES:
         raise ValueError(f"an adapter converts to {', '.join(_FLOAT_TYPES)}, and not to {quant}")
     adapter = lora.PeftFolder(folder)
@@ -103,7 +106,7 @@ def _check_target(checkpoint: Checkpoint, target: Path) -> None:
 
 
 def architecture_of(checkpoint: Checkpoint) -> str:
-    """Needs only config.json, so that a download can stop there. Raises `LoadError`."""
+    """Name the architecture from config.json alone, so that a download can stop there. Raises `LoadError`."""
     with checkpoint.reading():
         stated: str = (checkpoint.config.get("architectures") or ["unnamed"])[0]
         if stated not in _ARCHITECTURES:
@@ -141,7 +144,9 @@ def _write(
                 kinds[key] == gguf.GGMLQuantizationType.F16
                 and np.abs(values).max() > np.finfo(np.float16).max
             ):
-                checkpoint.refuse(f'{key} as f16, which its values overflow (quant="bf16" holds them)')
+                checkpoint.refuse(
+                    worded('{} as f16, which its values overflow (`quant="bf16"` holds them)', key)
+                )
             # Not `write_tensor_data`: it calls numpy's `tofile`, which loses a buffered write's error.
             data = np.ascontiguousarray(gguf.quantize(values, kinds[key]))
             file.write(data.data)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gguf
 
-from ..._safe.context_params import TRUNCATION_KEY
+from ..._safe.context_params import DEFAULT_PROMPT_KEY, PROMPTS_KEY, TRUNCATION_KEY
 from . import tokenizer
 from .checkpoint import Checkpoint, Weight
 
 SENTENCE_CONFIG = "sentence_bert_config.json"
+_PROMPTS_CONFIG = "config_sentence_transformers.json"
 
 _POOLING = {
     "mean_tokens": gguf.PoolingType.MEAN,
@@ -40,7 +41,23 @@ def write_metadata(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
     writer.add_token_type_count(config.get("type_vocab_size", 2))
     if length := checkpoint.json(SENTENCE_CONFIG).get("max_seq_length"):
         writer.add_uint32(TRUNCATION_KEY, min(length, config["max_position_embeddings"]))
+    for name, prompt in prompts_of(checkpoint).items():
+        writer.add_string(PROMPTS_KEY + name, prompt)
+    if default := _default_prompt_name(checkpoint):
+        writer.add_string(DEFAULT_PROMPT_KEY, default)
     tokenizer.write_wordpiece(checkpoint, writer)
+
+
+def prompts_of(checkpoint: Checkpoint) -> dict[str, str]:
+    """Read sentence-transformers' prompts, without the empty ones that it writes by default."""
+    with checkpoint.reading():
+        stated = checkpoint.json(_PROMPTS_CONFIG).get("prompts") or {}
+        return {name: str(prompt) for name, prompt in stated.items() if prompt}
+
+
+def _default_prompt_name(checkpoint: Checkpoint) -> str | None:
+    name: str | None = checkpoint.json(_PROMPTS_CONFIG).get("default_prompt_name")
+    return name if name in prompts_of(checkpoint) else None
 
 
 def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Weight]:
@@ -62,7 +79,7 @@ def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Weigh
 
 
 def _write_pooling(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
-    """From sentence-transformers' files. A bare BERT states none, and its user must choose."""
+    """Write the pooling of sentence-transformers' files. A bare BERT has none, so its user chooses."""
     for module in checkpoint.json("modules.json"):
         kind = module["type"].rpartition(".")[2]
         if kind == "Pooling":
@@ -73,6 +90,8 @@ def _write_pooling(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
             )
             if mode not in _POOLING:
                 checkpoint.refuse(f"the pooling {mode!r}")
+            if settings.get("include_prompt") is False and _default_prompt_name(checkpoint):
+                checkpoint.refuse("a default prompt that is left out of the pooling (include_prompt)")
             writer.add_pooling_type(_POOLING[mode])
         elif kind not in ("Transformer", "Normalize"):
             checkpoint.refuse(f"the sentence-transformers module {kind}")

@@ -18,13 +18,14 @@ from safetensors import SafetensorError, safe_open
 
 from ..._util.errors import LoadError
 from ..._util.files import missing
+from ..._util.wording import worded
 
 Array = NDArray[np.float32]
 
 # The files that a conversion reads, by their paths in the folder.
 CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|modules)\.json|\d+_\w+/config\.json"
-    r"|(preprocessor_config|chat_template|sentence_bert_config)\.json"
+    r"|(preprocessor_config|chat_template|sentence_bert_config|config_sentence_transformers)\.json"
     r"|(additional_chat_templates/[^/]+|chat_template)\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _INDEX = "model.safetensors.index.json"
@@ -53,7 +54,7 @@ class Checkpoint:
         self.config: dict[str, Any] = self.json(self.config_name)
 
     def files(self) -> list[Path]:
-        """Everything that a conversion may read, and none of what other programs keep beside it."""
+        """List everything that a conversion may read, and none of what other programs keep beside it."""
         with self.reading():
             shards = {Path(name).name for name in self.json(_INDEX).get("weight_map", {}).values()}
         found = {
@@ -65,11 +66,11 @@ class Checkpoint:
         return sorted(file for file in needed if file.is_file())
 
     def stamps(self) -> list[tuple[str, int, int]]:
-        """They change when any of the files does."""
+        """List the files' sizes and times, which change when any of them does."""
         return [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in self.files()]
 
     def json(self, name: str) -> Any:
-        """The file's content, or an empty dict if there is no such file."""
+        """Return the file's content, or an empty dict if there is no such file."""
         path = self.folder / name
         try:
             return json.loads(path.read_bytes()) if path.is_file() else {}
@@ -78,8 +79,12 @@ class Checkpoint:
 
     def refuse(self, what: str) -> NoReturn:
         raise LoadError(
-            f"cannot convert {self.folder} exactly: llamapy does not handle {what}. "
-            "Use convert_hf_to_gguf.py from https://github.com/ggml-org/llama.cpp."
+            worded(
+                "cannot convert {} exactly: llamapy does not handle {}. "
+                "Use convert_hf_to_gguf.py from https://github.com/ggml-org/llama.cpp.",
+                self.folder,
+                what,
+            )
         )
 
     def require(self, settings: Mapping[str, Any], where: str, **allowed: tuple[Any, ...]) -> None:

@@ -38,7 +38,7 @@ def write_metadata(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str,
 
 
 def _heads(config: dict[str, Any]) -> tuple[int, int]:
-    """The numbers of heads for queries, and for keys and values."""
+    """Return the numbers of heads for queries, and for keys and values."""
     return config["num_attention_heads"], config.get("num_key_value_heads") or config["num_attention_heads"]
 
 
@@ -59,7 +59,10 @@ def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Weigh
 
 
 def interleave(weight: Array, heads: int) -> Array:
-    """transformers rotates a head's two halves against each other; the engine rotates neighbours."""
+    """Reorder the rows of queries or keys.
+
+    transformers rotates a head's two halves against each other; the engine rotates neighbours.
+    """
     halves = weight.reshape(heads, 2, -1, *weight.shape[1:])
     return np.stack([halves[:, 0], halves[:, 1]], axis=2).reshape(weight.shape)
 

@@ -11,38 +11,17 @@ from pathlib import Path
 from typing import NoReturn
 
 import gguf
+import numpy as np
 
-from ..._safe.gguf_file import GgufFile
+from ..._safe import lora_targets
+from ..._safe.gguf_file import GgufFile, Tensor
 from ..._util.errors import LoadError
-from .checkpoint import Checkpoint, Weight
+from .checkpoint import Array, Checkpoint, Weight
 from .llama import interleave
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-VERSION = 1  # part of a cached conversion's name
+VERSION = 2  # part of a cached conversion's name
 
-# Their GGUF files have the rows of queries and keys in another order, for the engine's rotation.
-_INTERLEAVED = {
-    *(
-        "llama",
-        "llama-embed",
-        "mistral3",
-        "smollm3",
-        "arcee",
-        "deci",
-        "minicpm",
-        "olmo",
-        "xverse",
-        "deepseek",
-    ),
-    *("granite", "granitemoe", "granitehybrid", "arctic", "chameleon", "llada", "baichuan", "bailingmoe"),
-}
-# Their GGUF files rearrange these tensors in ways of their own, and keep the shapes.
-_REARRANGED = {
-    **dict.fromkeys(("bloom", "gptneox", "falcon", "codeshell"), "attn_qkv"),
-    **dict.fromkeys(("qwen35", "qwen35moe"), "attn_qkv|attn_gate|ssm_"),
-    **dict.fromkeys(("minicpm3", "plamo", "glm4"), "attn_(q|k|output)"),
-    "qwen3next": "ssm_in|attn_qkv",
-}
 _UNSUPPORTED = {
     "use_dora": "DoRA",
     "modules_to_save": "modules that were saved whole",
@@ -53,7 +32,9 @@ _UNSUPPORTED = {
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "routing among adapters",
 }
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_KEEPS_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")  # ways to initialize an adapter
+_BASE_LAYER = re.compile(r"base_model\.model\.(?P<module>.+)\.base_layer\.weight")
+_ROWS_AT_ONCE = 4096
 _KEY = re.compile(
     r"base_model\.model\.(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<half>[AB])(\.weight)?"
 )
@@ -73,17 +54,23 @@ class PeftFolder(Checkpoint):
         )
 
     def check_settings(self) -> None:
-        """Needs no weights, so that a download can stop here."""
+        """Refuse what can be without the weights, so that a download can stop here."""
         with self.reading():
             self.require(self.config, CONFIG, peft_type=("LORA",), bias=("none",))
             for key, value in self.config.items():
                 if value and (key in _UNSUPPORTED or (key.startswith("use_") and key != "use_rslora")):
                     self.refuse(f"{_UNSUPPORTED.get(key, 'this variant of LoRA')} ({key})")
-            if str(start := self.config.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
-                self.refuse(f"an adapter that changed its base (init_lora_weights={start!r})")
+            start = self.config.get("init_lora_weights")
+            if (start.lower() if isinstance(start, str) else start) not in _KEEPS_THE_BASE:
+                self.refuse(f"an adapter that may have changed its base (init_lora_weights={start!r})")
+
+    def base_layers(self) -> dict[str, Weight]:
+        """List the base's own weights, by module. PEFT saves them beside an adapted embedding or output."""
+        found = {_BASE_LAYER.fullmatch(key): weight for key, weight in self.weights().items()}
+        return {match["module"]: weight for match, weight in found.items() if match}
 
     def scale(self, module: str, rank: int) -> float:
-        """A pattern matches the end of a module's name, from a dot."""
+        """Return a module's scale. A pattern matches the end of its name, from a dot."""
         patterns = self.config.get("alpha_pattern") or {}
         matching = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha = next(matching, self.config.get("lora_alpha", 8))
@@ -109,7 +96,7 @@ class _Base:
         return next((f"{name}.weight" for name in names if name), None)
 
     def n_interleaved_heads(self, role: str, n_rows: int) -> int | None:
-        if self.architecture not in _INTERLEAVED or role not in ("attn_q", "attn_k"):
+        if self.architecture not in lora_targets.INTERLEAVED or role not in ("attn_q", "attn_k"):
             return None
         size = self._number("attention.key_length") or self._number("embedding_length") // self._number(
             "attention.head_count"
@@ -124,6 +111,8 @@ def describer(base: GgufFile) -> Callable[[Checkpoint, gguf.GGUFWriter], dict[st
 def _describe(base: _Base, folder: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Weight]:
     assert isinstance(folder, PeftFolder)
     folder.check_settings()
+    if not lora_targets.is_known(base.architecture):
+        folder.refuse(f"{base.architecture} models, whose GGUF tensors may not be as they were trained")
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # no scaling, since each module's is in its weights
@@ -133,12 +122,12 @@ def _describe(base: _Base, folder: Checkpoint, writer: gguf.GGUFWriter) -> dict[
     tensors = {}
     for module, (is_embedding, down, up) in _pairs(folder).items():
         name = base.name_of(module)
-        if (
-            name is None and not up.read().any()
-        ):  # such as a vision tower's, which training on text never moved
+        if name is None and not up.read().any():  # such as a vision tower's, which text never moved
             continue
-        if name is None or re.match(_REARRANGED.get(base.architecture, r"\Z"), role := name.split(".")[-2]):
+        if name is None or lora_targets.is_rewritten(base.architecture, role := name.split(".")[-2]):
             folder.refuse(f"{module}, which is no one tensor of a {base.architecture} GGUF file")
+        if lora_targets.is_ignored(base.architecture, role):
+            folder.refuse(f"{module}, where llama.cpp applies no adapter to a {base.architecture} model")
         if (is_embedding or role == "output") and "output.weight" not in base.file.tensors:
             folder.refuse(f"{module}, since this base has one tensor for its embeddings and its output")
         (rank, n_in), n_out = down.shape, up.shape[0]
@@ -150,7 +139,24 @@ def _describe(base: _Base, folder: Checkpoint, writer: gguf.GGUFWriter) -> dict[
     if not tensors:
         raise LoadError(f"the adapter {folder.folder} changes nothing in the language model")
     _check_layers(folder, base, list(tensors))
+    for module, saved in folder.base_layers().items():
+        tensor = base.file.tensors.get(base.name_of(module) or "")
+        if not tensor or tensor.shape != saved.shape or not _is_rounding_of(tensor, saved.read()):
+            folder.refuse(f"{module}.base_layer.weight, which is not the base's, as after adding tokens")
     return tensors
+
+
+def _is_rounding_of(tensor: Tensor, saved: Array) -> bool:
+    """Tell whether each row of a tensor is the saved one, to within what its type can hold."""
+    kind, rows = gguf.GGMLQuantizationType(tensor.type), tensor.rows()
+    # About three times a row's usual error, which halves with each bit. Either side may have been bfloat16.
+    tolerance = max(0.005, 6 / 2 ** (8 * tensor.size / saved.size))
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        exact = saved[start : start + _ROWS_AT_ONCE]
+        error = np.linalg.norm(gguf.dequantize(rows[start : start + _ROWS_AT_ONCE], kind) - exact, axis=1)
+        if not (error <= tolerance * np.linalg.norm(exact, axis=1) + 1e-5).all():
+            return False
+    return True
 
 
 def _transposed(weight: Weight) -> Weight:
@@ -162,12 +168,12 @@ def _scaled(weight: Weight, scale: float) -> Weight:
 
 
 def _pairs(folder: PeftFolder) -> dict[str, tuple[bool, Weight, Weight]]:
-    """By module: whether it is an embedding, the matrix down to the rank, and the one up from it."""
+    """List each module's matrices, down to the rank and up from it, and whether it is an embedding."""
     halves: defaultdict[tuple[str, bool], dict[str, Weight]] = defaultdict(dict)
     for key, weight in folder.weights().items():
         if (match := _KEY.fullmatch(key)) and len(weight.shape) == 2:
             halves[match["module"], bool(match["embedding"])][match["half"]] = weight
-        elif not key.endswith(".base_layer.weight"):  # PEFT saves an adapted embedding's frozen weights too
+        elif not _BASE_LAYER.fullmatch(key):
             folder.refuse(f"the tensor {key}")
     for (module, _), pair in halves.items():
         if len(pair) != 2 or not 0 < pair["A"].shape[0] == pair["B"].shape[1]:
@@ -193,7 +199,10 @@ def _check_shape(folder: PeftFolder, base: _Base, module: str, name: str, shape:
 
 
 def _check_layers(folder: PeftFolder, base: _Base, names: list[str]) -> None:
-    """An adapter for all layers that stops short of the last is for a shallower model of this width."""
+    """Refuse an adapter with too few layers.
+
+    An adapter for all layers that stops short of the last is for a shallower model of this width.
+    """
     config, targets = folder.config, folder.config.get("target_modules")
     is_for_all = isinstance(targets, list) and not any(re.search(r"(^|\.)\d+\.", each) for each in targets)
     if not is_for_all or config.get("layers_to_transform") is not None or config.get("exclude_modules"):

@@ -105,7 +105,7 @@ def write_bpe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
 
 
 def _wrapping(tokenizer: _Tokenizer) -> list[int | None]:
-    """The tokens that are put around a text, which stands as None."""
+    """Return the tokens that are put around a text, which stands as None."""
     for step in tokenizer.steps("post_processor", "processors"):
         if step["type"] == "TemplateProcessing":
             return [

@@ -30,7 +30,10 @@ def limits_of(owner: ResizableContext, cache_ram: int = 0, checkpoint_ram: int =
 
 
 def _idle_to_host(context: ContextHandle, cache_ram: int) -> int:
-    """Idle tokens slow a step only in a shared cache without flash attention, which would skip them."""
+    """Return how many idle tokens to move out.
+
+    Idle tokens slow a step only in a shared cache without flash attention, which would skip them.
+    """
     if context.flash_attn or not context.kv_unified or not context.can_truncate:
         return 0
     cache_bytes = sum(memory.cache for memory in context.memory.values())

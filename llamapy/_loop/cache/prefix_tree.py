@@ -33,7 +33,10 @@ class PrefixTree:
         self.locked_cells = 0
 
     def matches(self, tokens: list[int], limit: int) -> list[tuple[int, RadixNode]]:
-        """Each node that holds part of the first `limit` tokens, and where that part ends. Longest first."""
+        """Find each node that holds part of the first `limit` tokens, and where that part ends.
+
+        Longest first.
+        """
         found = []
         to_visit = [self.root] if limit else []
         while to_visit:
@@ -98,7 +101,7 @@ class PrefixTree:
 
 
 def _path(node: RadixNode) -> Iterator[RadixNode]:
-    """From a node upwards, without the root."""
+    """Yield the nodes from this one upwards, without the root."""
     while node.parent:
         yield node
         node = node.parent

@@ -57,7 +57,7 @@ def write(path: Path, saved: Saved) -> None:
 
 
 def read(path: Path) -> Saved:
-    """Raises `StateError` and `OSError`."""
+    """Read a saved sequence. Raises `StateError` and `OSError`."""
     try:
         with path.open("rb") as file:
             _check_start(file.read(_START.size))  # before reading what may be a whole model

@@ -15,6 +15,7 @@ class RequestStatus(Enum):
     WAITING_FOR_LEADER = auto()  # a running request is about to evaluate tokens that this one can share
     WAITING_FOR_DISK = auto()  # and so do those behind it
     WAITING_FOR_ROOM = auto()  # the disk has answered
+    WAITING_FOR_READER = auto()  # it is paced, and has left its slot and the queue
     RUNNING = auto()
     SUSPECT = auto()  # its batch had a NaN, so it evaluates those tokens again, alone
 
@@ -49,6 +50,10 @@ class RequestState:
     def tokens_left(self) -> int:
         """How many more tokens it may generate."""
         return self.request.max_tokens - self.n_generated if isinstance(self.request, GenerateRequest) else 0
+
+    @property
+    def is_paced(self) -> bool:
+        return isinstance(self.request, GenerateRequest) and self.request.is_paced
 
     def n_reusable(self, adapters: str) -> int:
         """Count the leading tokens that may come from the cache. The rest are evaluated for their logits."""

@@ -86,6 +86,20 @@ class Scheduler:
         self._started.pop(request, None)
         self._release(state, finished=True)
 
+    def pause(self, request: LoopRequest) -> None:
+        """Set a paced request aside. It holds no slot meanwhile, so an idle reader holds up no other."""
+        state = self._states[request]
+        self._release(state, finished=False)
+        state.status = RequestStatus.WAITING_FOR_READER
+
+    def resume(self, request: LoopRequest) -> None:
+        """Queue a paced request again, behind any commands that have come meanwhile."""
+        state = self._states[request]
+        state.status, state.serial = RequestStatus.WAITING, next(self._serials)
+        self._states.move_to_end(request)
+        self.waiting[state] = None
+        self._may_admit = True
+
     def add_command(self, command: Command) -> None:
         self._commands[command] = _CommandState(next(self._serials))
 
@@ -187,7 +201,10 @@ class Scheduler:
         return EditStep(edits) if edits else None
 
     def _oldest_serial(self) -> float:
-        return next((state.serial for state in self._states.values()), math.inf)
+        active = (
+            each for each in self._states.values() if each.status is not RequestStatus.WAITING_FOR_READER
+        )
+        return next((state.serial for state in active), math.inf)
 
     def _barrier(self) -> float:
         """Return the serial of the first command that later requests must wait for."""
@@ -301,7 +318,8 @@ class Scheduler:
         if saved and slot.length < length:
             snapshot = Snapshot(length, saved, mrope_offset=state.spans.mrope_offset(length))
             self.cache.restore(slot, state.tokens, state.spans, snapshot)
-        if self._limits.checkpoint_ram and state.request.cache_prompt:
+        is_mid_reply = state.n_generated and slot.length >= length - 1
+        if self._limits.checkpoint_ram and state.request.cache_prompt and not is_mid_reply:
             state.checkpoints_at = likely_forks(state, slot, prefix.n_matched)
         if not state.has_started:
             state.n_cached = self._started[state.request] = slot.length
@@ -345,7 +363,8 @@ class Scheduler:
             return edits
         entries = [entry_for(state, self.running[state], count) for state, count in counts.items()]
         self._took_span = any(entry.encoded for entry in entries)
-        return BatchStep(entries, max_steps, self._is_abortable(entries)) if entries else WaitStep()
+        paced = tuple(state.request for state in counts if state.is_paced)
+        return BatchStep(entries, max_steps, self._is_abortable(entries), paced) if entries else WaitStep()
 
     def _is_abortable(self, entries: list[Entry]) -> bool:
         """Allow it for long batches only. It would cost a recurrent model every conversation's state."""
@@ -365,7 +384,7 @@ class Scheduler:
         steps = min(_LONGEST_BURST, 1 + unused // len(counts))
         for state, count in counts.items():
             is_decoding = state.n_generated and 0 < count == len(state.tokens) - self.running[state].length
-            if not is_decoding or state.status is RequestStatus.SUSPECT:
+            if not is_decoding or state.status is RequestStatus.SUSPECT or state.is_paced:
                 return 1
             steps = min(steps, state.tokens_left, self._limits.max_length - len(state.tokens))
         return max(1, steps)

@@ -25,7 +25,7 @@ _CHECKPOINT_RAM = 2**30  # bytes. Recurrent state goes back over a wrong draft b
 
 
 class ModelDrafter(ContextDrafter):
-    """Its cache has a manager of its own, and grows as the target's does."""
+    """Drafts with a smaller model. Its cache has a manager of its own, and grows as the target's does."""
 
     longest = 15
 
@@ -138,7 +138,7 @@ def _limits_of(owner: ResizableContext) -> Limits:
 
 
 def _in_context(row: DecodeState) -> list[int]:
-    """The request's text tokens that the target holds, which after a context shift are not all."""
+    """Return the request's text tokens that the target holds, which after a context shift are not all."""
     tokens, length = row.sampler.tokens, row.entry.start + len(row.entry.tokens)
     if length >= len(tokens):
         return tokens

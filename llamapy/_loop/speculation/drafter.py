@@ -23,15 +23,15 @@ class Drafter(ABC):
 
     @abstractmethod
     def chances(self, row: DecodeState, most: int) -> list[float]:
-        """For each of up to `most` tokens, the chance that a draft would be right up to there."""
+        """Estimate, for each of up to `most` tokens, the chance that a draft would be right up to there."""
 
     @abstractmethod
     def propose(self, rows: Sequence[DecodeState], lengths: Sequence[int]) -> list[list[int]]:
-        """A draft for each, no longer than its length."""
+        """Make a draft for each row, no longer than its length."""
 
     @abstractmethod
     def patience(self, row: DecodeState) -> int:
-        """For how many tokens a burst may go on, with no need to ask for `chances` again."""
+        """Say for how many tokens a burst may go on, with no need to ask for `chances` again."""
 
     @property
     def memory(self) -> dict[str, Memory]:
@@ -39,15 +39,18 @@ class Drafter(ABC):
         return {}
 
     def start(self, sampler: RequestSampler) -> None:
-        """A request is about to sample its first token."""
+        """Note that a request is about to sample its first token."""
         return
 
     def follow(self, edits: Sequence[Edit], emptied: Collection[int]) -> None:
-        """The target's cache has had these edits."""
+        """Note that the target's cache has had these edits."""
         return
 
     def observe(self, launched: Sequence[Segment], kept: Sequence[Sequence[int]]) -> None:
-        """The target has evaluated these segments, and any burst. Its cache keeps those tokens of each."""
+        """Note that the target has evaluated these segments, and any burst.
+
+        Its cache keeps those tokens of each.
+        """
         return
 
     def finish(self, request: LoopRequest) -> None:

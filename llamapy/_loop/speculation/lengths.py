@@ -20,14 +20,17 @@ Chances = Sequence[Sequence[float]]  # for each request, as `Drafter.chances` gi
 
 
 def step_cost(n_tokens: int, on_gpu: bool) -> float:
-    """A step's time, relative to a step of one token. A CPU multiplies several tokens in groups of four."""
+    """Estimate a step's time, relative to a step of one token.
+
+    A CPU multiplies several tokens in groups of four.
+    """
     if on_gpu:
         return 1 + 0.05 * (n_tokens - 1)
     return 1 if n_tokens == 1 else 2 + 0.85 * math.ceil(n_tokens / 4)
 
 
 def draft_lengths(chances: Chances, n_pending: int, cost: float, limits: Limits) -> list[int]:
-    """The lengths that are expected to make the most tokens for their cost.
+    """Choose the lengths that are expected to make the most tokens for their cost.
 
     The likeliest tokens go in first. Recurrent state can step back only if all drafts are of one length,
     since the engine would otherwise cut the batch into several.
@@ -78,7 +81,7 @@ class DraftRule:
         return any(row.draft for row in rows)
 
     def watch(self, n_rows: int) -> DraftWatch:
-        """What ends a burst of these many requests no later than `fill` would give one a draft."""
+        """Return the thresholds at which a burst stops to try a draft."""
         if n_rows not in self._watches:
             cost = functools.partial(step_cost, on_gpu=self._limits.on_gpu)
             counts = range(1, _room(n_rows, self._limits) + 1) if self._drafter.guesses_in_shim else ()
@@ -88,6 +91,9 @@ class DraftRule:
 
 
 def _share_a_micro_batch(rows: Sequence[DecodeState], limits: Limits) -> bool:
-    """For recurrent state, that takes parts of one length. Separate caches must also be neighbours."""
+    """Tell whether the rows fit one micro-batch.
+
+    For recurrent state, that takes parts of one length. Separate caches must also be neighbours.
+    """
     are_neighbours = limits.n_streams == 1 or rows[-1].seq - rows[0].seq == len(rows) - 1
     return are_neighbours and len({len(row.entry.tokens) for row in rows}) == 1

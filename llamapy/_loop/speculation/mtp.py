@@ -116,12 +116,18 @@ class MTPDrafter(ContextDrafter):
             self._evaluate(segments, np.concatenate(inputs))
 
     def _continue_at(self, seq: int, position: int) -> None:
-        """The engine takes no gap in a sequence's positions, but lets an empty one start anywhere."""
+        """Empty a sequence that does not end at this position.
+
+        The engine takes no gap in a sequence's positions, but lets an empty one start anywhere.
+        """
         if self._context.length(seq) != position:
             self._context.clear([seq])
 
     def _evaluate(self, segments: list[Segment], hidden: Hidden) -> list[list[int]]:
-        """Returns what was sampled. A burst can leave more tokens than a batch holds, but samples none."""
+        """Evaluate segments, and return what was sampled.
+
+        A burst can leave more tokens than a batch holds, but samples none.
+        """
         self._context.set_threads(self._target.handle.n_threads)
         if len(hidden) <= self._context.n_batch:
             return self._owner.batch.run(segments, abortable=False, hidden=hidden) or []
@@ -164,7 +170,10 @@ class MTPDrafter(ContextDrafter):
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
-        """No reply depends on this cache, so a failure costs only what it holds."""
+        """Empty the cache if the block fails.
+
+        No reply depends on this cache, so a failure costs only what it holds.
+        """
         try:
             yield
         except ClosedError:

@@ -59,7 +59,10 @@ class ContextDrafter(Drafter):
         return {name: Memory(0, each.cache, each.compute) for name, each in held.items()}
 
     def chances(self, row: DecodeState, most: int) -> list[float]:
-        """A poor record slowly recovers, so that drafts are tried again."""
+        """Estimate the chances from the request's record.
+
+        A poor record slowly recovers, so that drafts are tried again.
+        """
         tokens = row.sampler.tokens
         record = self._records.setdefault(row.request, Record(self.prior, len(tokens)))
         record.update(tokens)

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ..._util.wording import worded
 from ..step import Limits
 from . import disk_file
 from .conversation import Conversation, pack, resume_point
@@ -39,7 +40,7 @@ class DiskFolder:
     def __init__(self, path: Path, limit: int, key_for: Callable[[str], bytes], limits: Limits) -> None:
         path.mkdir(0o700, parents=True, exist_ok=True)
         if not os.access(path, os.W_OK | os.X_OK):
-            raise PermissionError(f"cache_dir cannot be written to: {path}")
+            raise PermissionError(worded("`cache_dir` cannot be written to: {}", path))
         self.path, self.limit = path, limit
         self._key_for, self._limits = functools.lru_cache(key_for), limits
         self._index = DiskIndex()

@@ -30,5 +30,6 @@ class StorageOptions(TypedDict, total=False):
         str | os.PathLike[str] | None, Option(None, "A folder in which conversations outlive the process.")
     ]
     cache_disk: Annotated[
-        int | None, Option(None, "The most bytes of conversations in cache_dir. By default 16 GiB.", 1, _MOST)
+        int | None,
+        Option(None, "The most bytes of conversations in `cache_dir`. By default 16 GiB.", 1, _MOST),
     ]

@@ -31,7 +31,6 @@ Tools = list[dict[str, Any]]
 _PROBE_STEPS = 20_000  # for each message, so that trying a template that never ends does not take long
 _CACHED_PLANS = 256
 _PROBE_CALL = probes.calling({probes.KEY: probes.NUMBER})
-_ORDINARY_ROLES = {"system", "user", "assistant"}
 
 
 @dataclass(frozen=True)
@@ -118,10 +117,10 @@ class Dialect:
             pieces = placeholders.rendered(messages, self._placeholders, render)
         else:
             pieces = render(messages)
-        if strange := plan.dropped - _ORDINARY_ROLES:
-            raise TemplateError(f"the chat template leaves out messages whose role is {min(strange)!r}")
-        if plan.dropped:
-            warnings.warn(f"the chat template leaves out a message of the {min(plan.dropped)}", stacklevel=2)
+        if lost := plan.dropped - {"assistant"}:
+            raise TemplateError(f"the chat template leaves out a message whose role is {min(lost)!r}")
+        if plan.dropped:  # some templates keep only the last reply, and their models are trained so
+            warnings.warn("the chat template leaves out a message of the assistant", stacklevel=2)
         return pieces
 
     @cached_property
@@ -166,7 +165,7 @@ class Dialect:
         return None if pieces is None else "".join(text + (marker or "") for text, marker in pieces)
 
     def _shows(self, word: str, style: _Style, messages: Messages, tools: Tools | None = None) -> bool:
-        """Whether the template writes this word as text, and not inside a printed list or dict."""
+        """Tell whether the template writes this word as text, and not inside a printed list or dict."""
         text = (
             self._text(style, messages, tools, add_generation_prompt=messages[-1]["role"] != "assistant")
             or ""
@@ -239,7 +238,7 @@ class Dialect:
         return Learned(form, style, shows_tools, writes_calls, has_results, tags, sample)
 
     def _unread_call(self, style: _Style, tools: Tools | None, turn: ReplyFrame) -> tuple[str, _Style] | None:
-        """A sample of a call and the style that gives it, if the template writes calls at all."""
+        """Return a sample of a call and the style that gives it, if the template writes calls at all."""
         for each in _call_styles(style):
             written = turn.before_end(turn.written(self._reply(each, turn.form.symbols, tools, _PROBE_CALL)))
             if str(probes.NUMBER) in written:

@@ -35,7 +35,7 @@ def with_calls_as_text(messages: Messages, form: CallForm) -> Messages:
 
 
 def with_results_as_text(messages: Messages, opener: str, closer: str) -> Messages:
-    """The results in a row become one turn of the user's."""
+    """Write tools' results as text. The results in a row become one turn of the user's."""
     runs: list[Messages] = []
     for message in messages:
         if runs and runs[-1][0]["role"] == message["role"] == "tool":

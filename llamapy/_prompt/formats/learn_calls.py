@@ -34,7 +34,7 @@ _EVERY_KIND = {
 
 
 def learn_calls(render: Render, frame: ReplyFrame) -> Format | None:
-    """The turn's format with its calls; or None if the template writes none that can be read back."""
+    """Return the turn's format with its calls; or None if the template writes none that can be read back."""
 
     def written(*arguments: dict[str, Any]) -> str:
         return frame.written(render(calling(*arguments)))

@@ -50,7 +50,7 @@ def with_pairs(call: CallForm, sketch: Sketch) -> CallForm | None:
 
 
 def _value(pairs: Pairs, sketch: Sketch, value: Any) -> str:
-    """What the template writes for one argument's value."""
+    """Return what the template writes for one argument's value."""
     lead = pairs.string_lead if isinstance(value, str) else pairs.lead
     return sketch({KEY: value}).partition(KEY + lead)[2].rpartition(pairs.for_key(KEY).after)[0]
 

@@ -7,19 +7,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..._util.thinking import BUDGETS, steers_thinking
+
 Effort = Literal["none", "minimal", "low", "medium", "high", "max"]
 Variables = Mapping[str, Any]
 Render = Callable[[Variables], str | None]  # a prompt under these variables, or None if they are refused
 
 _LADDER = ("minimal", "low", "medium", "high", "xhigh", "max")
-_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}  # tokens, where a template has no efforts
 _USUAL_SWITCHES = ("enable_thinking", "thinking")  # clients send these, whatever the model
 _SWITCH_WORDS = (("thinking", "chat"), ("enabled", "disabled"), ("on", "off"), ("think", "no_think"))
 _OFF_WORDS = ("none", "no_think", "off")
 _NONSENSE = "zqxeffort"
 
-_CANDIDATE = re.compile(r"\b[a-z_]*(?:think|reason|effort)[a-z_]*\b")
-_ABOUT_HISTORY = re.compile("preserve|keep|clear|drop|strip|truncate|history|content")
 _NEGATED = re.compile("^(?:no|non|disable|skip)_")
 
 
@@ -32,7 +31,7 @@ class Thinking:
     efforts: Mapping[str, Variables]
 
     def variables(self, effort: Effort | None, given: Variables) -> dict[str, Any]:
-        """The variables for an effort, under those that the user has `given`."""
+        """Return the variables for an effort, under those that the user has `given`."""
         switched = [given[name] for name in _USUAL_SWITCHES if isinstance(given.get(name), bool)]
         if effort is None and not switched:
             return dict(given)
@@ -41,17 +40,17 @@ class Thinking:
         return {**self.on, **(self._nearest(effort) if effort and effort != "none" else {}), **given}
 
     def budget(self, effort: Effort | None) -> int | None:
-        """After how many tokens to close a thought, since the template cannot ask for this effort."""
-        return _BUDGETS.get(effort or "") if effort == "none" or not self.efforts else None
+        """Say after how many tokens to close a thought, since the template cannot ask for this effort."""
+        return BUDGETS.get(effort or "") if effort == "none" or not self.efforts else None
 
     def _nearest(self, effort: str) -> Variables:
-        """Of two that are as near, the greater."""
+        """Find the template's nearest effort. Of two that are as near, take the greater."""
         steps = {each: _LADDER.index(each) - _LADDER.index(effort) for each in self.efforts}
         return self.efforts[min(steps, key=lambda each: (abs(steps[each]), -steps[each]))] if steps else {}
 
 
 def learn_thinking(render: Render, source: str) -> Thinking:
-    names = [name for name in sorted(set(_CANDIDATE.findall(source))) if not _ABOUT_HISTORY.search(name)]
+    names = sorted(filter(steers_thinking, set(re.findall(r"\b[a-z_]+\b", source))))
     levels = [name for name in names if re.search("effort|strength|level", name)]
     on: dict[str, Any] = {}
     off: dict[str, Any] = {}
@@ -82,7 +81,7 @@ def _is_quoted(word: str, source: str) -> bool:
 
 
 def _switch(render: Render, source: str, name: str) -> tuple[Any, Any] | None:
-    """The values with which this variable turns thinking on and off, if it changes the prompt."""
+    """Return the values with which this variable turns thinking on and off, if it changes the prompt."""
     pairs: list[tuple[Any, Any]] = [
         pair for pair in _SWITCH_WORDS if "mode" in name and any(_is_quoted(word, source) for word in pair)
     ]
@@ -95,7 +94,10 @@ def _switch(render: Render, source: str, name: str) -> tuple[Any, Any] | None:
 
 
 def _words_taken(render: Render, source: str, name: str) -> list[str]:
-    """A template refuses other words, or falls back to one of its own, or writes whatever it is given."""
+    """List the efforts that a variable takes.
+
+    A template refuses other words, or falls back to one of its own, or writes whatever it is given.
+    """
     other = render({name: _NONSENSE})
     if other and _NONSENSE in other.lower():
         named = [word for word in (*_LADDER, *_OFF_WORDS) if _is_quoted(word, source)]

@@ -80,7 +80,7 @@ def learn_turn(
 
 
 def _with_thought(render: Render, thinking_on: Mapping[str, Any]) -> tuple[str, str]:
-    """A rendered reply, before and after its reasoning. Some templates show that only beside a call."""
+    """Split a rendered reply, before and after its reasoning. Some templates show that only beside a call."""
     replies = {"role": "assistant", "content": TEXT}, probes.calling({probes.KEY: probes.NUMBER})
     for variables in ({}, thinking_on):
         for reply in replies:

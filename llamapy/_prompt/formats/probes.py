@@ -28,11 +28,14 @@ _ATOM = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 
 class Render(Protocol):
     def __call__(self, reply: dict[str, Any] | None, /, **variables: Any) -> str:
-        """What follows the user's words, in symbols: this reply, or else the start of one. "" if it fails."""
+        """Return what follows the user's words, in symbols: this reply, or else the start of one.
+
+        "" if it fails.
+        """
 
 
 def calling(*arguments: Mapping[str, Any], content: str = "") -> dict[str, Any]:
-    """A reply with a call for each set of arguments."""
+    """Make a reply with a call for each set of arguments."""
     calls = [
         {
             "id": f"zqxcall{letter * 2}",
@@ -45,7 +48,7 @@ def calling(*arguments: Mapping[str, Any], content: str = "") -> dict[str, Any]:
 
 
 def shared_start(*texts: str) -> str:
-    """The start that texts have in common, which never ends inside a word or a tag."""
+    """Return the start that texts have in common, which never ends inside a word or a tag."""
     return _shared([_ATOM.findall(text) for text in texts], 1)
 
 

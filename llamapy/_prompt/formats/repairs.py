@@ -45,7 +45,10 @@ def with_ids(messages: Messages, id_for: Callable[[dict[str, Any], int], str]) -
 
 
 def _one_call_each(messages: Messages) -> Messages:
-    """Each further call goes in a message of its own, just before its result."""
+    """Split a message that has several calls.
+
+    Each further call goes in a message of its own, just before its result.
+    """
     found: Messages = []
     waiting: dict[str, dict[str, Any]] = {}
 
@@ -165,7 +168,10 @@ _REPAIRS: tuple[Repair, ...] = (
 
 
 class Plan(NamedTuple):
-    """`dropped` are the roles of the messages that are left out even so."""
+    """The repairs that a conversation needs.
+
+    `dropped` are the roles of the messages that are left out even so.
+    """
 
     repairs: tuple[Repair, ...]
     dropped: frozenset[str]
@@ -215,7 +221,7 @@ def plan(messages: Messages, render: Callable[[Messages], str | None]) -> Plan:
 
 
 def _skeleton(messages: Messages) -> tuple[Messages, dict[str, str]]:
-    """The conversation with numbers for its texts, and the role of each number that must come out."""
+    """Return the conversation with numbers for its texts, and the role of each number that must come out."""
     roles: dict[str, str] = {}
 
     def number(role: str) -> str:

@@ -28,14 +28,14 @@ _TURNS = {  # by EXIF's orientation
 
 
 def pixels(data: bytes, name: str) -> NDArray[np.uint8]:
-    """Rows of RGB, of the first frame. Raises `ValueError`."""
+    """Decode an image's first frame to rows of RGB. Raises `ValueError`."""
     with _decoding(name):
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     return np.asarray(_as_seen(image, name))
 
 
 def as_file(value: Any, name: str) -> bytes:
-    """A PIL image or an array, as a file that is quick to read. Raises `TypeError`, `ValueError`."""
+    """Write a PIL image or an array as a file that is quick to read. Raises `TypeError` and `ValueError`."""
     if not isinstance(value, Image.Image):
         if not hasattr(value, "__array__"):
             raise TypeError(
@@ -86,7 +86,7 @@ def _bytes(array: NDArray[Any], white: float) -> NDArray[np.uint8]:
 
 
 def _as_seen(image: Image.Image, name: str) -> Image.Image:
-    """Upright, in sRGB, and on white."""
+    """Set an image upright, in sRGB, and on white."""
     _check_size(*image.size, name)
     with _decoding(name):
         image.load()
@@ -106,7 +106,7 @@ def _as_seen(image: Image.Image, name: str) -> Image.Image:
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
-    """What sets a photo upright.
+    """Return what sets a photo upright.
 
     `ImageOps.exif_transpose` also rewrites the other tags, and fails on a bad one.
     """
@@ -116,7 +116,10 @@ def _turn_of(image: Image.Image) -> Image.Transpose | None:
 
 
 def _from_deep_grey(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which leaves nearly all of a 16-bit image white."""
+    """Scale a 16-bit grey image to 8 bits.
+
+    Pillow's own conversion clips at 255, which leaves nearly all of a 16-bit image white.
+    """
     values = np.asarray(image)
     top = values.max()
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):

@@ -41,7 +41,7 @@ def has_slots(messages: Messages) -> bool:
 
 
 def rendered(messages: Messages, known: Placeholders, render: Callable[[Messages], Pieces]) -> Pieces:
-    """Raises `TemplateError` if a medium does not come out."""
+    """Render messages that have media. Raises `TemplateError` if a medium does not come out."""
     wanted = {slot[0] for message in messages for text in _texts(message) for slot in SLOT.finditer(text)}
     slots: list[tuple[str, str]] = []
     typed = [_with_typed_parts(each, known, slots) if each["role"] == "user" else each for each in messages]
@@ -68,7 +68,7 @@ def _slots_in(pieces: Pieces) -> set[str]:
 def _with_typed_parts(
     message: dict[str, Any], known: Placeholders, slots: list[tuple[str, str]]
 ) -> dict[str, Any]:
-    """Adds each slot that it takes out, and its kind, to `slots`."""
+    """Turn slots into typed parts, and add each slot and its kind to `slots`."""
     parts, n_before = [], len(slots)
     for text in _texts(message):
         start = 0
@@ -84,7 +84,7 @@ def _with_typed_parts(
 
 
 def _with_slots(pieces: Pieces, known: Placeholders, slots: list[tuple[str, str]]) -> Pieces:
-    """Nothing, if the template has written more placeholders than there are media."""
+    """Put the slots back for the placeholders. The result is empty if there are more of those than media."""
     found: Pieces = []
     waiting, before, index = slots[::-1], "", 0
     while index < len(pieces):

@@ -15,6 +15,7 @@ from ..._safe.projector import Cancel, Chunks, ProjectorError, ProjectorHandle
 from ..._safe.spans import FILLER, Encoded, Medium, Shape, Span
 from ..._safe.tokenizer.vocab import VocabHandle
 from ..._util.errors import Error
+from ..._util.wording import worded
 
 EMBEDDINGS_RAM = 2**28  # bytes
 _KNOWN_MEDIA = 4096
@@ -23,7 +24,7 @@ _PROBE_SIDE = 1024  # pixels of the image that shows whether image_max_tokens is
 
 
 class _Layout(NamedTuple):
-    """`content` is a hash of the pixels or samples, whatever file they came in."""
+    """A medium's tokens. `content` is a hash of the pixels or samples, whatever file they came in."""
 
     content: bytes
     parts: list[list[int] | Shape]
@@ -39,13 +40,16 @@ class Projection:
         projector.on_close = self._forget
 
     def _forget(self) -> None:
-        """A finalizer may call this, so it takes no lock."""
+        """Drop a medium's layout. A finalizer may call this, so it takes no lock."""
         self._layouts: LRUCache[bytes, _Layout] = LRUCache(_KNOWN_MEDIA)
         self._prepared: LRUCache[bytes, Chunks] = LRUCache(_PREPARED_MEDIA)
         self._encoded: LRUCache[int, Encoded] = LRUCache(EMBEDDINGS_RAM, _size)
 
     def check(self, vocab: VocabHandle, image_max_tokens: int | None) -> None:
-        """The engine compares only widths, so look at the tokens around a medium. Raises `ProjectorError`."""
+        """Refuse another model's projector.
+
+        The engine compares only widths, so look at the tokens around a medium. Raises `ProjectorError`.
+        """
         side = _PROBE_SIDE if image_max_tokens else 64
         probes: dict[str, NDArray[Any]] = {"image": np.zeros((side, side, 3), np.uint8)}
         probes["audio"] = np.zeros(max(0, self.projector.sample_rate), np.float32)
@@ -62,12 +66,16 @@ class Projection:
             n_tokens = sum(part.n_tokens for part in parts if isinstance(part, Shape))
             if kind == "image" and image_max_tokens and n_tokens > image_max_tokens:
                 raise ValueError(
-                    f"image_max_tokens={image_max_tokens} cannot be honoured: this projector does not shrink "
-                    f"an image to fit, and makes {n_tokens:,} tokens of a square one"
+                    worded(
+                        "`image_max_tokens={}` cannot be honoured: this projector does not shrink an image "
+                        "to fit, and makes {:,} tokens of a square one",
+                        image_max_tokens,
+                        n_tokens,
+                    )
                 )
 
     def tokens(self, medium: Medium) -> list[int]:
-        """Raises `ValueError` for a medium that cannot be read."""
+        """Lay a medium out as tokens. Raises `ValueError` for a medium that cannot be read."""
         with self._lock:
             layout = self._layouts.get(medium.digest)
         layout = layout or self._prepare(medium)[0]
@@ -84,7 +92,7 @@ class Projection:
         return tokens
 
     def encode(self, spans: list[Span], cancel: Cancel) -> dict[int, Encoded]:
-        """By each span's number. It stops short if it is cancelled. Raises `Error`."""
+        """Encode the spans, and return them by number. It stops short if it is cancelled. Raises `Error`."""
         found: dict[int, Encoded] = {}
         medium, chunks = None, None
         for span in spans:

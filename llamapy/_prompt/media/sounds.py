@@ -46,7 +46,10 @@ def samples(data: bytes, rate: int, name: str) -> NDArray[np.float32]:
 
 
 def _check_wav_size(data: bytes, name: str) -> None:
-    """FFmpeg stops at the end of the file or where the header says, whichever is first, without a word."""
+    """Refuse a WAV file that is cut short.
+
+    FFmpeg stops at the end of the file or where the header says, whichever is first, without a word.
+    """
     stated = 8 + int.from_bytes(data[4:8], "little")
     if not data.startswith(b"RIFF") or not 44 < stated < _UNKNOWN_SIZE:
         return
@@ -70,7 +73,10 @@ def _frames(data: bytes) -> Iterator[av.AudioFrame]:
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[NDArray[np.float32]]:
-    """Blocks with a row for each channel. Joined files may each have their own rate and channels."""
+    """Yield resampled blocks, with a row for each channel.
+
+    Joined files may each have their own rate and channels.
+    """
     for _, run in itertools.groupby(frames, lambda each: (each.format.name, each.layout.name, each.rate)):
         resampler = av.AudioResampler("fltp", rate=rate)
         for frame in itertools.chain(run, [None]):

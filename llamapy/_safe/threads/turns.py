@@ -63,7 +63,9 @@ _this = _ThisThread()
 
 @dataclass(frozen=True)
 class Turn:
-    """`with turn:` waits until no other thread is using anything in `shared`. A thread may nest its own.
+    """The right to use some devices.
+
+    `with turn:` waits until no other thread is using anything in `shared`. A thread may nest its own.
 
     The CPU's turn shares nothing, and never waits. Raises `Error` inside a hook that has a turn itself.
     """
@@ -97,7 +99,7 @@ class Turn:
             ticket.end()
 
     def let_others_go(self) -> None:
-        """During a long turn, go to the back of the queue now and then, so that streams keep running."""
+        """Go to the back of the queue now and then during a long turn, so that streams keep running."""
         old = _this.ticket
         if old and time.monotonic() - old.began > _TIME_SLICE:
             _this.ticket = new = _Ticket(old.shared)
@@ -162,7 +164,7 @@ def together(turns: Iterable[Turn]) -> Turn:
 
 
 def wait_until_idle(seconds: float) -> None:
-    """At exit: let the turns under way end, and the cleanups behind them."""
+    """Wait at exit for the turns under way to end, and the cleanups behind them."""
     deadline = time.monotonic() + seconds
     while (tickets := _queue.copy()) and (left := deadline - time.monotonic()) > 0:
         if tickets[-1]._unfinished.acquire(timeout=left):
@@ -171,7 +173,10 @@ def wait_until_idle(seconds: float) -> None:
 
 @contextmanager
 def calling_hook() -> Iterator[None]:
-    """A hook runs in the middle of a graph, so its thread cannot give up the turn that it has."""
+    """Mark this thread as inside a hook.
+
+    A hook runs in the middle of a graph, so its thread cannot give up the turn that it has.
+    """
     _this.in_hook = _this.ticket is not None
     try:
         yield

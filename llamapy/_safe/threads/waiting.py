@@ -15,7 +15,7 @@ _SIGNAL_INTERVAL = 0.1
 
 
 def take(items: queue.SimpleQueue[_T]) -> _T:
-    """The next item, as soon as there is one."""
+    """Return the next item, as soon as there is one."""
     timeout = _SIGNAL_INTERVAL if threading.current_thread() is threading.main_thread() else None
     while True:
         with suppress(queue.Empty):

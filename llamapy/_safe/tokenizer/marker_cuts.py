@@ -11,7 +11,7 @@ _FIRST, _REST = "\ud800", "\ud801"  # no checked text holds a lone surrogate
 
 
 def parts(text: str, markers: Iterable[str]) -> list[str]:
-    """Each part after the first starts with the marker that ends the one before.
+    """Cut a text at its markers. Each part after the first starts with the marker that ends the one before.
 
     The engine tokenizes what lies between markers separately, but some take the white space beside them.
     So a marker at a cut is in both parts, and has both its neighbours.

@@ -91,12 +91,12 @@ class VocabHandle:
         return [t if type(t) is int and 0 <= t < size else self.check(t) for t in tokens]
 
     def find(self, wanted: int | str) -> int | None:
-        """The token with this id or this whole spelling, if there is one."""
+        """Return the token with this id or this whole spelling, if there is one."""
         tokens = self.tokenize(wanted, False, True) if isinstance(wanted, str) else [wanted]
         return tokens[0] if len(tokens) == 1 and 0 <= tokens[0] < self.n_tokens else None
 
     def tokenize(self, string: str, add_special: bool, parse_special: bool) -> list[int]:
-        """Raises `ValueError` past `MAX_TEXT` or `MAX_RUN`."""
+        """Turn text into tokens. Raises `ValueError` past `MAX_TEXT` or `MAX_RUN`."""
         if isinstance(string, str) and len(string) > MAX_TEXT:
             raise ValueError(f"the text has {len(string):,} characters; the limit is {MAX_TEXT:,}")
         string = text("the text", string)
@@ -160,7 +160,7 @@ class VocabHandle:
         return (span * _STACK_PER_CHARACTER // _MIB + 1) * _MIB
 
     def piece(self, token: int) -> bytes:
-        """The bytes that a checked token stands for; a control token's are its marker."""
+        """Return the bytes that a checked token stands for; a control token's are its marker."""
         piece = self._pieces.get(token)
         if piece is None:
             length = -64
@@ -194,14 +194,14 @@ class VocabHandle:
         return {self.piece(token): token for token in plain if len(self.piece(token)) == 1}
 
     def spell(self, data: bytes) -> list[int]:
-        """One token for each byte."""
+        """Return one token for each byte."""
         try:
             return [self._byte_tokens[bytes([byte])] for byte in data]
         except KeyError:
             raise ValueError(f"this vocabulary cannot spell {data!r} as plain text") from None
 
     def plain(self, string: str, forbidden: frozenset[int]) -> list[int]:
-        """Tokens for text in which nothing may become a `forbidden` token, not even through merges."""
+        """Tokenize text in which nothing may become a `forbidden` token, not even through merges."""
         tokens = self.tokenize(string, False, False)
         if self.type not in ("bpe", "spm") or forbidden.isdisjoint(tokens):
             return tokens
@@ -210,14 +210,14 @@ class VocabHandle:
         ]
 
     def following(self, string: str) -> list[int]:
-        """Tokens for raw text that follows other tokens: no BOS, and no added space."""
+        """Tokenize raw text that follows other tokens: no BOS, and no added space."""
         lead = "\n" if self.adds_space else ""
         tokens = self.tokenize(lead + text("the text", string), False, True)
         start = self.tokenize(lead, False, False)
         return tokens[len(start) :] if tokens[: len(start)] == start else self.continuation(string.encode())
 
     def continuation(self, data: bytes) -> list[int]:
-        """Tokens for exactly these bytes in the middle of a text, where no space may be added."""
+        """Tokenize exactly these bytes in the middle of a text, where no space may be added."""
         lead = "\n" if self.adds_space else ""
         tokens = self.plain(lead + data.decode(errors="replace"), self.control)
         del tokens[: len(self.plain(lead, self.control))]

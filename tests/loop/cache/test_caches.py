@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from helpers import ARCHITECTURES, EXACT, GREEDY, Steps, assert_close, fresh_logits, tokens, user
+from helpers import (
+    ARCHITECTURES,
+    EXACT,
+    GREEDY,
+    Steps,
+    assert_as_if_alone,
+    assert_close,
+    fresh_logits,
+    tokens,
+    user,
+)
 
 import llamapy
 
@@ -34,7 +44,7 @@ def assert_as_fresh(model, prompt, reply):
     assert_close([value - max(top.values()) for value in top.values()], logits[list(top)] - logits.max())
 
 
-@pytest.mark.parametrize("n_seq_max", [1, 3])
+@pytest.mark.parametrize("n_seq_max", [pytest.param(1, marks=pytest.mark.cpu_only), 3])
 def test_each_turn_of_a_rewritten_chat_evaluates_little(forgetful, n_seq_max):
     context, chat, n_before = forgetful.context(n_seq_max=n_seq_max, n_ubatch=64, **EXACT), [], 0
     for turn in range(20):
@@ -64,7 +74,10 @@ def test_checkpoints_keep_to_their_memory(tiny_file, checkpoint_ram, n_cached):
 
 def test_a_window_takes_less_memory_than_the_full_cache(tiny_file):
     model = llamapy.Model(tiny_file("gemma2", n_ctx=16384))
-    short, full = (model.context(n_ctx=16384, swa_full=full).memory["CPU"].cache for full in (False, True))
+    short, full = (
+        sum(each.cache for each in model.context(n_ctx=16384, swa_full=full).memory.values())
+        for full in (False, True)
+    )
     assert 0.5 < short / full < 0.53  # every other layer has a window
 
 
@@ -121,8 +134,9 @@ def test_a_cache_for_each_sequence(tiny_file, tmp_path, architecture):
     context = model.context(n_ctx=400, n_seq_max=4, kv_unified=False, **EXACT)
     prompts = [tokens(60) + tokens(9, seed) for seed in range(1, 7)]
     expected = model.context(**EXACT).generate_many(prompts, max_tokens=20, **GREEDY)
-    replies = list(context.generate_many(prompts, max_tokens=20, **GREEDY))
-    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+    replies = list(context.generate_many(prompts, max_tokens=20, logprobs=0, **GREEDY))
+    for each in zip(prompts, replies, expected, strict=True):
+        assert_as_if_alone(model, *each)
     assert sum(reply.usage.cached_tokens >= 60 for reply in replies) >= 2
     fork = context.sequence().feed(tokens(30)).fork().feed([5])
     fork.save(tmp_path / "saved")

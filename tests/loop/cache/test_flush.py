@@ -76,12 +76,9 @@ def test_a_change_of_adapters_stores_the_conversations(model, folder, adapter_pa
 
 
 @pytest.mark.on_gpus
-def test_files_with_the_state_of_mtp_layers_are_restored(mtp_file, folder):
-    model = llamapy.Model(mtp_file())
-    try:
-        context = model.context(cache_dir=folder, draft="mtp", n_seq_max=1)
-    except llamapy.Error as error:
-        pytest.skip(str(error))
+def test_files_with_the_state_of_mtp_layers_are_restored(hybrid, folder):
+    model = hybrid
+    context = model.context(cache_dir=folder, draft="mtp", n_seq_max=1)
     for chat in CHATS[:3]:
         cached(context, chat)
     context.flush()

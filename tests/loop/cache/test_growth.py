@@ -246,10 +246,11 @@ def test_sleep_waits_for_earlier_requests_and_frees_what_it_says(tiny_file):
     """It counts a process's allocations, so it has one to itself."""
     source = f"""
         from llamapy._safe.handle import live_allocations
+        llamapy._safe.context_params.INITIAL_N_CTX = 256
         model = llamapy.Model(path)
         before, context = live_allocations(), model.context(**{SMALL})
         initial = context.memory
-        stream = context.stream([5] * 4200, max_tokens=50, cache_prompt=False, **{GREEDY})
+        stream = context.stream([5] * 300, max_tokens=50, cache_prompt=False, **{GREEDY})
         context.sleep()
         context.sleep()
         assert len(list(stream)) == 50 and live_allocations() == before

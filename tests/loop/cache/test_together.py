@@ -86,6 +86,7 @@ def test_nothing_is_reused_from_a_model_that_differs_in_some_rows(tmp_path, monk
     assert (tmp_path / "digests").exists() == remembers_digests
 
 
+@pytest.mark.cpu_only  # it is about hashes
 def test_nothing_is_reused_from_an_adapter_that_differs_in_some_rows(tmp_path):
     model = llamapy.Model(tiny_models.write(tmp_path / "m.gguf", width=512, layers=1))
     path = tiny_models.write_adapter(tmp_path / "a.gguf", 1, width=512, layers=1)

@@ -5,22 +5,11 @@ import pytest
 from helpers import EXACT, GREEDY, assert_close, fresh_logits, tokens
 
 import llamapy
-from llamapy import native
 from llamapy._safe import handle
 
 pytestmark = pytest.mark.on_gpus
 
 OPTIONS = {"max_tokens": 80, **GREEDY}
-
-
-@pytest.fixture(scope="module")
-def has_mtp():
-    return native.llamapy_load_mtp(native.llama_model_default_params())
-
-
-@pytest.fixture
-def hybrid(mtp_file, has_mtp):
-    return llamapy.Model(mtp_file()) if has_mtp else pytest.skip("this engine has no MTP")
 
 
 def counts(*replies):

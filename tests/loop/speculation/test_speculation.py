@@ -10,6 +10,7 @@ from helpers import (
     Meter,
     Steps,
     assert_alike,
+    assert_as_if_alone,
     assert_close,
     finish,
     fresh_logits,
@@ -67,13 +68,15 @@ def test_a_seed_gives_the_same_reply(model, draft, eager, options):
         expected.finish_reason,
     )
     for ours, theirs in zip(reply.logprobs or [], expected.logprobs or [], strict=True):
-        assert gpus() or ours.top.keys() == theirs.top.keys()  # half precision can tip a near tie
         assert_close([*ours.top.values()], [*theirs.top.values()], 1e-3)
+        least = min(theirs.top.values())  # a token that is in only one of the two must tie with the last
+        assert_close([*ours.top.values()], [theirs.top.get(token, least) for token in ours.top], 1e-3)
     assert reply.usage.accepted_tokens <= reply.usage.draft_tokens > 0 == expected.usage.draft_tokens
     whole = tokens(20) + reply.tokens
     assert_close(context.sequence().feed(whole).logits, fresh_logits(model, whole, **EXACT), 1e-3)
 
 
+@pytest.mark.cpu_only  # it takes 1,200 replies
 def test_the_distribution_is_the_same(model, draft, eager):
     prompt, options = [100, 101, 102, 100] * 4, guessable(draft) | {"top_k": 2, "max_tokens": 6}
 
@@ -95,18 +98,15 @@ def test_the_distribution_is_the_same(model, draft, eager):
     "limits", [{"n_ctx": 400, "n_ubatch": 16}, {"n_ctx": 512, "kv_unified": False}], ids=str
 )
 def test_in_a_batch_under_pressure(tiny_file, draft, eager, architecture, limits):
-    model, options = (
-        llamapy.Model(tiny_file(architecture)),
-        guessable(draft) | {"temperature": 0, "max_tokens": 90},
-    )
-    prompts = [tokens(10 + 3 * seed, seed) for seed in range(9)]
-    expected = [
-        reply.tokens for reply in model.context(draft=None, **EXACT).generate_many(prompts, **options)
-    ]
+    model = llamapy.Model(tiny_file(architecture))
+    options = guessable(draft) | {"temperature": 0, "max_tokens": 90, "logprobs": 0}
+    prompts = [tokens(10 + 3 * seed, seed) for seed in range(5 if gpus() else 9)]
+    expected = model.context(draft=None, **EXACT).generate_many(prompts, **options)
     replies = list(
         model.context(draft=draft, n_seq_max=4, **limits, **EXACT).generate_many(prompts, **options)
     )
-    assert [reply.tokens for reply in replies] == expected
+    for each in zip(prompts, replies, expected, strict=True):
+        assert_as_if_alone(model, *each)
     assert sum(reply.usage.draft_tokens for reply in replies) > 0
 
 

@@ -113,6 +113,11 @@ def test_what_is_dropped_even_so_is_reported(with_template):
     model = with_template("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
     with pytest.raises(llamapy.TemplateError, match="whose role is 'critic'"):
         model.chat_tokens([said("critic", "a"), *user("b")])
+    for role in ("user", "system"):
+        with pytest.raises(llamapy.TemplateError, match=f"whose role is '{role}'"):
+            with_template("{{ messages[-1].content }}").chat_tokens(
+                [said(role, "a"), said("assistant", "b"), *user("c")]
+            )
     with pytest.warns(UserWarning, match="leaves out a message of the assistant"):
         model.chat_tokens([*user("a"), said("assistant", "b"), *user("c")])
 

@@ -95,7 +95,8 @@ def test_a_template_changes_only_what_it_made(with_template, change):
         rendered(model, user("a"), template_vars={"extra": [{}]})
 
 
-def test_a_list_that_a_template_makes_has_a_bound(with_template):
+def test_a_list_that_a_template_makes_has_a_bound(with_template, monkeypatch):
+    monkeypatch.setattr("llamapy._prompt.sandbox.MAX_OUTPUT", 2**16)
     source = "{% set a = [messages] %}{% for _ in range(40) %}{{ a.extend(a) or '' }}{% endfor %}"
     with pytest.raises(llamapy.TemplateError, match="more than"):
         rendered(with_template(source), user("a"))
