@@ -17,17 +17,19 @@ from llamapy import native
 class BareMedia:
     """Evaluates media with the engine's own helper. It frees nothing."""
 
-    def __init__(self, model: str | Path, projector: str | Path, n_ctx: int, threads: int) -> None:
+    def __init__(
+        self, model: str | Path, projector: str | Path, n_ctx: int, threads: int, on_gpu: bool = False
+    ) -> None:
         llamapy.engine()  # loads the backends
         load = native.llama_model_default_params()
-        load.n_gpu_layers = 0
+        load.n_gpu_layers = -1 if on_gpu else 0
         weights = native.llama_model_load_from_file(os.fsencode(model), load)
         self._n_vocab = native.llama_vocab_n_tokens(native.llama_model_get_vocab(weights))
         sizes = native.llama_context_default_params()
         sizes.n_ctx, sizes.n_threads, sizes.n_threads_batch = n_ctx, threads, threads
         self._context = native.llama_init_from_model(weights, sizes)
         params = native.mtmd_context_params_default()
-        params.use_gpu, params.print_timings, params.n_threads = False, False, threads
+        params.use_gpu, params.print_timings, params.n_threads = on_gpu, False, threads
         self._projector = native.mtmd_init_from_file(os.fsencode(projector), weights, params)
         library = ctypes.CDLL(str(next(llamapy._util.library.load().path.parent.glob("libmtmd.*"))))
         self._evaluate = library.mtmd_helper_eval_chunks

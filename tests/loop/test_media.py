@@ -71,7 +71,7 @@ def test_logits_are_those_of_the_engines_own_helper(seeing, seeing_files, kind, 
     else:
         media = given = [noise(1), noise(2, 120, 70)]
     prompt = "<|im_start|>user\na\n<__media__>\nb\n<__media__>\nc<|im_end|>\n<|im_start|>assistant\n"
-    expected = BareMedia(*seeing_files(kind, architecture), 4096, 1).logits(prompt, *media)
+    expected = BareMedia(*seeing_files(kind, architecture), 4096, 1, bool(gpus())).logits(prompt, *media)
     model = seeing(kind, architecture)
     # Less than a span. With under 64, the older engine's rounding adds up over audio's 1,500 tokens.
     n_batch = 64 if kind == "qwen2a" and llamapy.engine().route == "conda-forge" else 32
