@@ -5,6 +5,8 @@ ENVS=${LLAMAPY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/llamapy}/environments
 PYTHON=${PYTHON:-python3}
 LAVAPIPE=26
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+# Few of the installed modules are ever imported, so each is compiled when it first is.
+unset PYTHONDONTWRITEBYTECODE
 
 has_conda_client() {
     command -v micromamba mamba conda >/dev/null
@@ -18,21 +20,22 @@ environment() {
     echo "Setting up $folder" >&2
     rm -f "$folder/.key"
     [ -x "$folder/bin/pip" ] || "$PYTHON" -m venv "$folder"
-    "$folder/bin/python" -m pip install --quiet "$@" >&2
+    "$folder/bin/python" -m pip install --quiet --no-compile "$@" >&2
     echo "$key" >"$folder/.key"
 }
 
 # llamapy_environment NAME ENGINE [EXTRAS]: this checkout, editable, on ENGINE ("" for the default route).
 llamapy_environment() {
     local built
-    built=$(cd "$ROOT" && cat pyproject.toml CMakeLists.txt native/* vendor/*.cmake scripts/generate_mirror.py | cksum)
+    built=$(cd "$ROOT" && cat pyproject.toml CMakeLists.txt native/*.* native/attention/* vendor/*.cmake scripts/generate_mirror.py | cksum)
     LLAMAPY_ENGINE=$2 environment "$1" "$ROOT $2 ${CMAKE_ARGS:-} $built" --editable "$ROOT${3:-}"
 }
 
 # llama-cpp-python builds the pinned commit, tuned for this host, and its site-packages is an engine prefix.
 # Each build takes several minutes. pinned_engine NAME CMAKE_OPTIONS sets ENGINE_PREFIX.
 pinned_engine() {
-    CMAKE_ARGS=$2 environment "$1" "0.3.38 $2" --no-binary llama-cpp-python --no-cache-dir llama-cpp-python==0.3.38
+    CMAKE_ARGS="$2 -DCMAKE_PROJECT_INCLUDE='$ROOT/scripts/quick_build.cmake'" environment "$1" "0.3.38 $2" \
+        --no-binary llama-cpp-python --no-cache-dir llama-cpp-python==0.3.38
     ENGINE_PREFIX=$("$ENVS/$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 }
 

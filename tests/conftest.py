@@ -56,6 +56,18 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_in_lane, items)
 
 
+@pytest.fixture
+def own_core():
+    """Keeps the processes that a test starts off the other worker's core, where their threads would spin."""
+    if "PYTEST_XDIST_WORKER" not in os.environ or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cpus, number = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    os.sched_setaffinity(0, cpus[number % len(cpus) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])])
+    yield
+    os.sched_setaffinity(0, cpus)
+
+
 @pytest.fixture(scope="session")
 def two_gpus():
     return gpus()[:2] if len(gpus()) > 1 else pytest.skip("this needs two GPUs: scripts/test vulkan")

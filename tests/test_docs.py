@@ -52,7 +52,7 @@ def folder(smol_q8, tmp_path):
 
 @pytest.mark.one_engine
 @pytest.mark.parametrize("name", [name for name in SAMPLES if SAMPLES[name] or COMMANDS[name]])
-def test_a_pages_samples_run_in_order(request, name, folder, monkeypatch):
+def test_a_pages_samples_run_in_order(request, name, folder, monkeypatch, own_core):
     """Servers and workers get free ports in place of the page's."""
     monkeypatch.chdir(folder)
     env = {"TQDM_DISABLE": "1", "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -3,7 +3,7 @@ import sys
 import pytest
 from helpers import ROOT, run
 
-pytestmark = pytest.mark.one_engine
+pytestmark = [pytest.mark.one_engine, pytest.mark.usefixtures("own_core")]
 
 SHOWS = {
     "activations": "l_out-29",

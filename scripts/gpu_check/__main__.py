@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from benchmark.workload import COLUMNS, N_CTX, Setup
 from generated import shaped_models, tiny_models
 
 import llamapy
+from llamapy._util import host
 
 from .cases import CASES
 
@@ -61,7 +61,7 @@ def against(baseline: Callable[[], int], ours: Callable[[], int], rounds: int) -
 
 
 def speeds(path: Path, rounds: int, streams: list[int], steps: int) -> Iterator[str]:
-    setup = Setup(str(path), "", "", threads=min(8, os.cpu_count() or 1))
+    setup = Setup(str(path), "", "", threads=min(8, host.cores()))
     bare, ours = Bare(setup, n_gpu_layers=999), Ours(setup, n_gpu_layers="auto")
     rate, ratio = against(bare.prompt, ours.prompt, rounds)
     yield f"prompt: {rate:,.0f} tokens/s, {ratio:.2f} of the bare loop"

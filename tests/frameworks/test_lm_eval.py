@@ -17,7 +17,7 @@ def requests(*arguments):
     return [SimpleNamespace(args=each) for each in arguments]
 
 
-def test_the_command(smol_q8, tmp_path):
+def test_the_command(smol_q8, tmp_path, own_core):
     words = [
         "--model",
         "llamapy",

@@ -102,6 +102,7 @@ def test_smolvlm_answers_as_under_transformers(smolvlm, name):
 
 
 @pytest.mark.one_engine
+@pytest.mark.before_release  # the manual's sample of it always runs
 @pytest.mark.usefixtures("smolvlm")
 def test_the_command_answers_about_a_photo(tmp_path):
     drawings.colour("green").save(tmp_path / "photo.jpg")

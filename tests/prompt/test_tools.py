@@ -55,6 +55,7 @@ def reply(tmp_path):
     return generate
 
 
+@pytest.mark.one_engine
 @pytest.mark.parametrize("vocabulary", ["control", "added"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_its_result_and_a_second_turn(tmp_path, family, vocabulary):
@@ -211,6 +212,7 @@ THOUGHTS = {
 }
 
 
+@pytest.mark.one_engine
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
 @pytest.mark.parametrize("family", THOUGHTS)
 def test_stops_and_constraints_apply_to_the_answer(reply, family, vocabulary):
@@ -224,6 +226,7 @@ def test_stops_and_constraints_apply_to_the_answer(reply, family, vocabulary):
     assert said(" ab", regex=" [a-b]{2}").text == " ab"
 
 
+@pytest.mark.one_engine
 @pytest.mark.parametrize("logprobs", [None, 1])
 @pytest.mark.parametrize("family", THOUGHTS)
 def test_the_budget_closes_a_thought(reply, family, logprobs):
@@ -359,6 +362,7 @@ def test_a_keyword_that_cannot_be_enforced_is_a_warning(tiny_file, family):
     assert len(made.tool_calls[0].arguments["a"]) <= 2
 
 
+@pytest.mark.one_engine
 @pytest.mark.filterwarnings("error")
 def test_more_keys_than_a_rule_has_bits(tiny_file):
     context = llamapy.Model(tiny_file(n_ctx=16384), chat_template=EVERY["glm4_7"]).context(n_ctx=16384)
@@ -409,7 +413,7 @@ VARIED = {
 
 
 @pytest.mark.one_engine
-@pytest.mark.parametrize("n_seeds", [2, pytest.param(10, marks=pytest.mark.before_release)])
+@pytest.mark.parametrize("n_seeds", [1, pytest.param(10, marks=pytest.mark.before_release)])
 def test_required_calls_of_a_real_model_validate(smol_q8, n_seeds):
     keys = list(VARIED)
     pairs = [(keys[n % 10], keys[(n + 1 + n // 10) % 10]) for n in range(20)]

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-import ml_dtypes  # noqa: F401 - teaches numpy the bfloat16 that safetensors asks it for
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -142,5 +141,7 @@ class Checkpoint:
 
 
 def _read(path: Path, key: str) -> Array:
+    import ml_dtypes  # noqa: F401 - slow to import. It teaches numpy the bfloat16 that safetensors asks for.
+
     with safe_open(path, "numpy") as file:
         return np.asarray(file.get_tensor(key), np.float32)
