@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <cstdio>
 #include <cstring>
+#include <exception>
 #include <mutex>
 #include <stdexcept>
 
@@ -34,6 +35,8 @@ void leave() {
 struct Call {
     Scoped<bool> inside{in_call, true};
     Scoped<bool> throwing{asserts_throw, true};
+    // A thread's record of exceptions is allocated at first use, and if that is a throw for lack of memory, glibc aborts.
+    volatile int n_unwinding = std::uncaught_exceptions();
     Call() { ++calls_in_flight; }
     ~Call() { leave(); }
 };
