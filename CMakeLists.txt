@@ -49,9 +49,11 @@ add_custom_command(
   VERBATIM)
 
 add_library(llamapy SHARED
-  native/batch.cpp native/guard.cpp native/kernels.cpp native/layout.cpp native/log.cpp native/lookup.cpp
-  native/model.cpp native/nan_watch.cpp native/platform.cpp native/pool.cpp native/row.cpp native/sampler.cpp
-  native/worker.cpp "${table}")
+  native/attention/attention.cpp native/attention/plan.cpp native/attention/task.cpp
+  native/batch.cpp native/guard.cpp native/intercept.cpp native/kernels.cpp native/layout.cpp native/log.cpp
+  native/lookup.cpp native/model.cpp native/nan_watch.cpp native/platform.cpp native/pool.cpp native/row.cpp
+  native/sampler.cpp native/worker.cpp "${table}")
+include(native/attention/kernels.cmake)
 target_compile_features(llamapy PRIVATE cxx_std_17)
 target_include_directories(llamapy PRIVATE "${CMAKE_BINARY_DIR}")
 target_include_directories(llamapy SYSTEM PRIVATE "${engine_include}" "${ENGINE_PREFIX}/include")

@@ -1,6 +1,6 @@
 // The two halves of a step: launch a batch, and then sample from it.
 #include "compat.h"
-#include "nan_watch.h"
+#include "intercept.h"
 #include "pool.h"
 
 #include <algorithm>
@@ -23,10 +23,14 @@ struct llamapy_batch {
     std::vector<float *> logits;  // for each token of the last step, its row or NULL
     std::optional<bool> hidden_of_outputs_only;  // unset if no hidden states are kept
     std::vector<float> hidden;
+    const std::unique_ptr<llamapy::attention::Attention> attention;
+    const bool watches_for_nan;
     NanWatch watch;
 
-    llamapy_batch(llama_context * context, bool spins)
-        : context(context), entries(context), spins(spins), watch(context) {}
+    llamapy_batch(llama_context * context, bool spins, bool attends, bool watches_for_nan)
+        : context(context), entries(context), spins(spins),
+          attention(attends ? llamapy::attention::Attention::create(context) : nullptr), watches_for_nan(watches_for_nan),
+          watch(context) {}
 
     Lease lease() const { return {llama_n_threads(context), spins, threads.pool()}; }
 };
@@ -66,7 +70,8 @@ int32_t evaluate(llamapy_batch & batch, size_t n_tokens) {
     batch.threads.attach(batch.context, lease);
     // Unwinding out of a parallel region would strand the other compute threads.
     const Scoped<bool> computing(asserts_throw, false);
-    const Scoped<NanWatch *> watching(nan_watch, n_tokens > 1 ? &batch.watch : nullptr);  // a lone token's logits tell
+    const bool is_watched = batch.watches_for_nan && n_tokens > 1;  // a lone token's logits tell
+    const Scoped<Interceptors> intercepting(interceptors, {batch.attention.get(), is_watched ? &batch.watch : nullptr});
     batch.logits.clear();
     const bool encoder = llama_get_memory(batch.context) == nullptr;
     int32_t status = 0;
@@ -176,8 +181,8 @@ bool follow(Segments & segments, const llama_vocab * vocab, const llama_token * 
 
 }  // namespace
 
-llamapy_batch * llamapy_batch_new(llama_context * context, bool spins) {
-    auto * batch = new llamapy_batch(context, spins);
+llamapy_batch * llamapy_batch_new(llama_context * context, bool spins, bool attends, bool watches_for_nan) {
+    auto * batch = new llamapy_batch(context, spins, attends, watches_for_nan);
     const auto cancelled = [](void * data) {
         auto & batch = *static_cast<llamapy_batch *>(data);
         batch.threads.resume_earlier();

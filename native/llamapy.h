@@ -147,15 +147,17 @@ struct llamapy_burst {
     int32_t longest_draft;
 };
 
-// Makes a context look for a NaN among its hidden states too, for a backend that hides one from the logits. Any callback
-// in `params` stays in effect, and must take no user data. Its devices then finish a batch before the launch returns.
-void llamapy_watch_for_nan(struct llama_context_params * params);
+// Lets a context's batch see its graphs. Any callback in `params` stays in effect, and must take no user data. Its
+// devices then finish a batch before the launch returns, and a worker is sent the whole graph at each step.
+void llamapy_intercept_graphs(struct llama_context_params * params);
 
 struct llamapy_batch;
 
 // Makes the batch, and points the context's abort callback at its cancel flag. `spins` is for a context that does much
-// of its work on the CPU, whose threads then stay awake between steps.
-struct llamapy_batch * llamapy_batch_new(struct llama_context * context, bool spins);
+// of its work on the CPU, whose threads then stay awake between steps. The other two need llamapy_intercept_graphs:
+// `attends` computes the CPU's flash attention in the shim, and `watches_for_nan` reads hidden states, for a backend
+// that hides a NaN from the logits.
+struct llamapy_batch * llamapy_batch_new(struct llama_context * context, bool spins, bool attends, bool watches_for_nan);
 void llamapy_batch_free(struct llamapy_batch * batch);
 
 // Sets or clears the cancel flag. Any thread may call this during llamapy_batch_launch.
@@ -220,10 +222,6 @@ int32_t llamapy_encode(mtmd_context * projector, const mtmd_input_chunk * chunk,
 #endif
 
 // ---- Workers
-
-// Makes a context send its graph at each step. Otherwise it asks the worker to repeat the last one, which
-// the worker forgets whenever any context frees a buffer there; the engine then aborts.
-void llamapy_resend_graphs(struct llama_context_params * params);
 
 // These two need an engine with the RPC backend, and throw without one.
 ggml_backend_reg_t llamapy_worker_connect(const char * endpoint);

@@ -11,15 +11,17 @@
 
 namespace llamapy {
 
-struct NanWatch {
-    std::string tensor;  // the name of those hidden states
-    bool found = false;
-    std::vector<float> values;
-
+class NanWatch {
+public:
     explicit NanWatch(llama_context * context);
-};
+    bool wants(const ggml_tensor & tensor) const;
+    void read(const ggml_tensor & tensor);
 
-// The watch of the evaluation under way on this thread, if any. It sees nothing without llamapy_watch_for_nan.
-extern thread_local NanWatch * nan_watch;
+    bool found = false;
+
+private:
+    std::string name_;  // of those hidden states
+    std::vector<float> values_;
+};
 
 }  // namespace llamapy

@@ -20,13 +20,6 @@ void * rpc_function(const char * name) {
 
 #define RPC(name) reinterpret_cast<decltype(&name)>(rpc_function(#name))
 
-void llamapy_resend_graphs(llama_context_params * params) {
-    // With any callback, the scheduler passes on views of the graph, and those are never cached.
-    if (!params->cb_eval) {
-        params->cb_eval = [](ggml_tensor *, bool ask, void *) { return !ask; };
-    }
-}
-
 ggml_backend_reg_t llamapy_worker_connect(const char * endpoint) {
     return RPC(ggml_backend_rpc_add_server)(endpoint);
 }

@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import llamapy
+from llamapy._loop.cache import layout
 from llamapy._safe import context_params
 from llamapy._safe.handle import live_allocations
 from llamapy._safe.threads import compute
@@ -151,10 +152,12 @@ class Machine(RuleBasedStateMachine):
         self.judges.clear()
         wait_until(lambda: not live_allocations() or (gc.collect() and False))
 
-    @initialize(architecture=st.sampled_from(ARCHITECTURES[:-1]))
-    def start(self, architecture):
+    @initialize(architecture=st.sampled_from(ARCHITECTURES[:-1]), flash_attn=st.sampled_from(["auto", False]))
+    def start(self, architecture, flash_attn):
         self.held["model"].append(model := self.open(architecture))
-        self.held["context"].append(context := model.context(n_ubatch=32, cache_dir=FOLDER))
+        self.held["context"].append(
+            context := model.context(n_ubatch=32, cache_dir=FOLDER, flash_attn=flash_attn)
+        )
         self.held["sequence"].append(context.sequence().feed("the"))
         self.held["embedder"].append(model.embedder(n_ctx=32))
 
@@ -213,6 +216,14 @@ class Machine(RuleBasedStateMachine):
             self.counts.update(["grown"] * (sequence._loop.context.n_ctx > before))
 
         self.act("feed", "sequence", pick, feed)
+
+    @rule(pick=picks, count=st.integers(2, 4))
+    def crowd(self, pick, count):
+        def unrelated(context):
+            list(context.generate_many([[9 + n] * 70 for n in range(count)], max_tokens=3))
+            self.counts.update(["divided"] * (1 < context._loop._runner.limits.n_streams < context.n_seq_max))
+
+        self.act("crowd", "context", pick, unrelated)
 
     @rule(pick=picks, prompt=prompts, given=generating)
     def generate(self, pick, prompt, given):
@@ -361,6 +372,7 @@ def main(steps, threads=0):
     if threads:
         sys.setswitchinterval(1e-6)
     context_params.INITIAL_N_CTX = 256
+    layout._NEW_CONTEXT, layout._HEADROOM, layout._READS_ON_CPU, layout._READS_ON_GPU = 0, 8, 1, 1
     compute._LINGER = 0.002  # so that threads end and start all the time
     sys.unraisablehook = lambda failure: Machine.counts.update([f"UNRAISABLE {failure.exc_value!r}"])
     quick = settings(

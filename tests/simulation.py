@@ -15,6 +15,7 @@ from llamapy._loop.step import (
     EditStep,
     GiveUpStep,
     GrowStep,
+    LayoutStep,
     Limits,
     LookUpStep,
     Mishap,
@@ -32,6 +33,11 @@ NAN = 999  # a token that makes the model compute NaN
 def limits(n_ctx=100, n_seq_max=4, n_streams=1, **others):
     sizes = {"n_batch": 16, "n_ubatch": 16, "n_scored": 5} | others
     return Limits(n_ctx, n_ctx // n_streams, n_seq_max, n_streams=n_streams, **sizes)
+
+
+def changing(n_seq_max):
+    """The limits of a context whose layout follows the load."""
+    return {"most_streams": n_seq_max, "reads_others": True, "cell_bytes": 6}
 
 
 def generate(tokens, max_tokens=1, **others):
@@ -82,6 +88,18 @@ class Engine:
             emptied.add(edits[-1].seq)
         return EditResult(emptied, self.window_starts())
 
+    def renumber(self, order, n_seq_max):
+        """Move each sequence as an export does: with cells of its own, and only its last window."""
+        assert all(self.is_sound) and not any(
+            cells for seq, cells in enumerate(self.seqs) if seq not in order
+        )
+        n_empty = n_seq_max - len(order)
+        self.seqs = [list(map(dataclasses.replace, self.seqs[seq])) for seq in order]
+        latest = [self.window_of(len(cells)) for cells in self.seqs]
+        self.oldest = [*map(max, latest, (self.oldest[seq] for seq in order)), *[0] * n_empty]
+        self.seqs += [[] for _ in range(n_empty)]
+        self.is_sound, self.limits = [True] * n_seq_max, dataclasses.replace(self.limits, n_seq_max=n_seq_max)
+
     def _empty(self, seq):
         self.seqs[seq], self.oldest[seq], self.is_sound[seq] = [], 0, True
 
@@ -108,6 +126,7 @@ class Engine:
             case Restore(_, snapshot):
                 assert not cells
                 tokens, adapters = json.loads(bytes(snapshot.state))
+                assert len(tokens) <= self.limits.max_length
                 cells += [Cell(token, adapters) for token in tokens]
                 self.oldest[seq] = self.window_of(len(cells))
             case Rewind(_, checkpoint):
@@ -139,6 +158,7 @@ class Simulation:
         self.scored, self.cached, self.ended = {}, {}, []
         self.on_success = lambda work, tokens: None
         self.n_evaluated = 0
+        self._first_limits, self.layouts = limits, []
 
     @staticmethod
     def saved(tokens):
@@ -178,7 +198,7 @@ class Simulation:
                 self.scheduler.add_from_disk(request, found)
             step = self.scheduler.schedule()
             self.cached |= self.scheduler.take_started()
-            assert not (self.is_asleep and isinstance(step, BatchStep | EditStep | GrowStep))
+            assert not (self.is_asleep and isinstance(step, BatchStep | EditStep | GrowStep | LayoutStep))
             self._take(step, mishap)
             if isinstance(step, EditStep) and mishap == "refusal":
                 mishap = ""
@@ -197,8 +217,12 @@ class Simulation:
                 self.store.look_up(step, self.adapters)
             case GrowStep(n_cells) if self.has_memory:
                 self._move(min(max(n_cells, 2 * self.engine.limits.n_ctx), self.engine.limits.n_ctx_limit))
-            case GrowStep(n_cells):
-                self.scheduler.refuse_growth(n_cells)
+            case GrowStep():
+                self.scheduler.refuse_growth(step)
+            case LayoutStep():
+                if self.has_memory:
+                    self._rearrange(step)
+                self.scheduler.settle_layout(step, self.has_memory)
             case WakeStep() if self.has_memory:
                 self._move(self.engine.limits.n_ctx)
             case WakeStep():
@@ -213,11 +237,25 @@ class Simulation:
                 assert self.disk_jobs or not self.wanted, "nothing will ever wake the loop"
                 self.run_disk()
 
-    def _move(self, n_ctx):
+    def _rearrange(self, step):
+        engine, first = self.engine, self._first_limits
+        assert step.n_streams <= first.most_streams and step.n_cells <= first.n_ctx_limit
+        self.layouts.append(step.n_streams)
+        if step.order is not None:
+            engine.renumber(step.order, first.n_seq_max if step.is_shared else step.n_streams)
+        copies_window = first.copies_window or bool(first.window and not step.is_shared)
+        engine.limits = dataclasses.replace(
+            engine.limits, n_streams=step.n_streams, reads_others=step.is_shared, copies_window=copies_window
+        )
+        self._move(max(step.n_cells, first.n_ctx), step.order)
+        assert engine.used() <= engine.limits.n_ctx
+        assert max(map(len, engine.seqs)) <= engine.limits.max_length
+
+    def _move(self, n_ctx, order=None):
         engine, self.is_asleep = self.engine, False
         max_length = n_ctx // engine.limits.n_streams
         engine.limits = dataclasses.replace(engine.limits, n_ctx=n_ctx, max_length=max_length)
-        self.scheduler.resize(engine.limits, True, engine.window_starts())
+        self.scheduler.resize(engine.limits, True, engine.window_starts(), order)
 
     def _obey(self, command):
         if not isinstance(command, Flush):

@@ -146,7 +146,7 @@ class Context(Closing):
 
     @property
     def n_seq_max(self) -> int:
-        return self._loop.context.n_seq_max
+        return self._loop.n_seq_max
 
     @property
     def n_batch(self) -> int:

@@ -31,7 +31,7 @@ def in_order(
 
     No item is read after a refused one, unless `past_refusals`. An error in `items` is raised in its turn.
     """
-    places = loop.context.n_seq_max
+    places = loop.n_seq_max
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
     window: deque[_O | Exception] = deque()
     unread, n_unfinished = iter(items), 0

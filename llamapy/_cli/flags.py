@@ -87,6 +87,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "tensor_overrides": {"type": overrides, "action": _Merge, "metavar": "PATTERN=DEVICE"},
     "mmproj": {"metavar": "FILE"},
     "mmap": {"action": "store_true"},
+    "kv_unified": {"action": "store_true"},
     "cache_dir": {"metavar": "FOLDER"},
     "stop": {"action": "append", "metavar": "TEXT"},
     "regex": {"metavar": "PATTERN"},
@@ -103,12 +104,12 @@ _TITLES = {
 _TURNING_OFF = {
     "mmproj_offload": "Keep the projector on the CPU.",
     "offload_kqv": "Keep the cache in main memory, instead of on each layer's GPU.",
-    "kv_unified": "Give each of the -np requests its own equal part of the context.",
     "parallel_tool_calls": "End a reply after its first tool call.",
     "cache_prompt": "Evaluate the whole prompt, and keep none of it for later requests.",
 }
 # Where the option's own help speaks of what only Python can pass.
 _HELP = {
+    "kv_unified": "Keep all requests in one cache. By default the load decides.",
     "mmproj": "The projector's file, for images and audio. That of a hub model is found by itself.",
     "fit_ctx": "The context size that -ngl auto leaves room for. By default that of -c.",
     "fit_growth": "Room to grow to, where that costs only experts. A chat or a server leaves 32,768 tokens.",
@@ -119,6 +120,11 @@ _HELP = {
 # Further flags, each of which stands for one value of its option.
 _SHORTHANDS: dict[str, tuple[tuple[str, ...], object, str]] = {
     "mmap": (("--no-mmap",), False, "Read the file into memory, instead of mapping it."),
+    "kv_unified": (
+        ("--no-kv-unified",),
+        False,
+        "Give each of the -np requests an equal part of the context.",
+    ),
     "mmproj": (("--no-mmproj",), False, "Load no projector."),
     "draft": (("--no-draft",), None, "Generate without speculative decoding."),
     "n_cpu_moe": (("-cmoe", "--cpu-moe"), "all", "Keep all the experts on the CPU."),
@@ -181,5 +187,5 @@ def in_own_words(message: object) -> str:
 def _as_flag(mention: Mention) -> str | None:
     flag, value = _flags_by_option().get(mention.option), (mention.value or "").strip("\"'")
     if flag and value == "False" and not flag.startswith("--no-"):
-        return f"--no-{flag[2:]}" if flag in ("--mmproj", "--mmap") else f"{flag} off"
+        return f"--no-{flag[2:]}" if flag in ("--mmproj", "--mmap", "--kv-unified") else f"{flag} off"
     return f"{flag} {value}" if flag and value not in ("", "True", "False") else flag

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import _thread
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from .._loading.resizable import ResizableContext
 from .._safe import process
@@ -31,6 +33,7 @@ from .step import (
     EncodeStep,
     GiveUpStep,
     GrowStep,
+    LayoutStep,
     Limits,
     LookUpStep,
     WaitStep,
@@ -56,8 +59,9 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
     ) -> None:
         self._resizable, self._store, self._checkpoint_ram = owner, store, checkpoint_ram
         self.n_ctx, self.max_length, self.drafter = owner.n_ctx_limit, owner.length_limit, drafter
+        self.n_seq_max = owner.n_seq_max
         super().__init__(owner, n_threads)
-        self._runner = Runner(owner, self._limits(), vocab, hooks, drafter)
+        self._runner = Runner(owner, self._limits(), vocab, hooks, drafter, owner.step_cost)
         self._scheduler = Scheduler(self._runner.limits, store)
         self._outputs: dict[LoopRequest, RequestOutput] = {}
         self._commands: dict[Command, CommandOutput] = {}
@@ -107,7 +111,10 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
     def reachable_length(self) -> int:
         """Return the most tokens of one request that the free memory would let the cache grow to."""
         self.check_open()
-        return self._resizable.reachable_length()
+        return self._resizable.reachable_length(self._drafts_bytes())
+
+    def _drafts_bytes(self) -> dict[str, int]:
+        return {name: each.total for name, each in self.drafter.memory.items()} if self.drafter else {}
 
     def close(self) -> None:
         is_holding_it_up = self._is_own_thread() or turns.is_in_hook()
@@ -165,15 +172,14 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
                 self._encodings.start(request, spans)
             case _ if self._end_replies_before_a_pause():
                 pass  # the step may no longer be needed
-            case GrowStep(n_cells):
-                self._grow(n_cells)
+            case GrowStep():
+                self._grow(step)
+            case LayoutStep():
+                self._rearrange(step)
             case WakeStep():
                 self._wake_up()
             case GiveUpStep(request):
-                output = self._outputs[request]
-                self._finish(
-                    output, None if output.cut_short() else self._resizable.too_long(len(request.tokens))
-                )
+                self._give_up(self._outputs[request])
             case CommandStep(command):
                 self._obey(command)
             case WaitStep():
@@ -230,16 +236,36 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
             error = lack_of_memory
         self._finish(self._commands[command], error)
 
-    def _grow(self, n_cells: int) -> None:
-        old = self.context
+    def _give_up(self, output: RequestOutput) -> None:
+        """End a request that is too long. One that has begun its reply keeps that."""
+        n_tokens, has_reply = len(output.request.tokens), output.cut_short()
+        self._finish(output, None if has_reply else self._resizable.too_long(n_tokens, self._drafts_bytes()))
+
+    def _grow(self, step: GrowStep) -> None:
+        """Grow. If a request would be refused or cut short for the memory that drafts hold, they stop."""
+        owner, n_cells = self._resizable, step.n_cells
+        self._move(lambda: owner.grow(n_cells))
+        is_stuck = step.is_for_one and self.context.n_ctx < n_cells and not owner.is_asleep
+        if is_stuck and self.drafter and owner.may_draft and (self._drafts_bytes() or self.context.n_rs_seq):
+            self.drafter.give_way()
+            self._move(lambda: owner.grow(n_cells, without_drafts=True))
+        if self.context.n_ctx < n_cells:
+            self._scheduler.refuse_growth(step)
+
+    def _rearrange(self, step: LayoutStep) -> None:
+        attempt = partial(self._resizable.rearrange, step.n_streams, step.n_cells, step.order)
+        self._scheduler.settle_layout(step, is_done=self._move(attempt, step.order))
+
+    def _move(self, attempt: Callable[[], bool], order: Sequence[int] | None = None) -> bool:
+        """Try to move the context, and return whether it did. If not, it may be rebuilt, or asleep."""
+        old, is_done = self.context, False
         with suppress(DeviceError):
-            self._resizable.grow(n_cells)
+            is_done = attempt()
         if self._resizable.is_asleep:
             self._scheduler.is_asleep = True
         elif self.context is not old:
-            self._follow_move()
-        if self.context.n_ctx < n_cells:
-            self._scheduler.refuse_growth(n_cells)
+            self._follow_move(order if is_done else None)
+        return is_done
 
     def _wake_up(self) -> None:
         """Wake the context. If the memory is not there, all that wait end, and it sleeps on with no loss."""
@@ -254,12 +280,12 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
             self._follow_move()
 
     def _limits(self) -> Limits:
-        return limits_of(self._resizable, self._store.ram_limit, self._checkpoint_ram)
+        return limits_of(self._resizable, self._checkpoint_ram)
 
-    def _follow_move(self) -> None:
+    def _follow_move(self, order: Sequence[int] | None = None) -> None:
         limits = self._limits()
-        self._runner.move_to(self._resizable, limits)
-        self._scheduler.resize(limits, self._resizable.is_intact, window_starts(self.context))
+        self._runner.move_to(self._resizable, limits, order)
+        self._scheduler.resize(limits, self._resizable.is_intact, window_starts(self.context), order)
 
     def _take_results(self, outcome: BatchResult) -> None:
         """Hand results to their outputs. Text that ends no reply may wait for a GPU's next step."""

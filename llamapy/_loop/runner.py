@@ -6,11 +6,12 @@ A step goes through `prepare`, `launch`, `make_masks`, `sample` and `read`. A GP
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .._grammar.constraint import prepare_masks
+from .._loading.step_cost import StepCost
 from .._safe.adapter import AdapterHandle
 from .._safe.batch import NO_WATCH, BatchedContext, DraftWatch, Segment
 from .._safe.hooks import Hooks
@@ -71,17 +72,22 @@ class Runner:
         vocab: VocabHandle,
         hooks: Hooks | None,
         drafter: Drafter | None,
+        step_cost: StepCost,
     ) -> None:
         self.adapters = ""  # names the adapters in effect, and their scales
         self._scales: Mapping[AdapterHandle, float] = {}
-        self._vocab, self._hooks, self._drafter = vocab, hooks, drafter
+        self._vocab, self._hooks, self._own_drafter = vocab, hooks, drafter
+        self._step_cost = step_cost
         self._samplers: dict[LoopRequest, RequestSampler] = {}
         self.move_to(owner, limits)
 
-    def move_to(self, owner: BatchedContext, limits: Limits) -> None:
-        """Go on with the context that the sequences have been moved to."""
+    def move_to(self, owner: BatchedContext, limits: Limits, order: Sequence[int] | None = None) -> None:
+        """Go on with the context that the sequences have been moved to. `order` has their old ids."""
         self._context, self._batch, self.limits = owner.handle, owner.batch, limits
-        self._rule = DraftRule(self._drafter, limits) if self._drafter else None
+        self._drafter = self._own_drafter if limits.may_draft else None
+        self._rule = DraftRule(self._drafter, limits, self._step_cost) if self._drafter else None
+        if self._drafter and order is not None:
+            self._drafter.renumber(order)
         if self._scales:
             self._context.set_adapters(self._scales)
 
@@ -213,8 +219,8 @@ class Runner:
     def finish(self, request: LoopRequest) -> None:
         if sampler := self._samplers.pop(request, None):
             sampler.chain.close()  # it holds the weights
-        if self._drafter:
-            self._drafter.finish(request)
+        if self._own_drafter:
+            self._own_drafter.finish(request)
 
     def _evaluate_span(self, entry: Entry, outcome: BatchResult) -> None:
         """Evaluate an image or a sound. It has a step to itself, and nothing to overlap with."""
@@ -240,8 +246,8 @@ class Runner:
     def _sampler(self, request: GenerateRequest) -> RequestSampler:
         if request not in self._samplers:
             self._samplers[request] = RequestSampler(request, self._vocab)
-            if self._drafter:
-                self._drafter.start(self._samplers[request])
+            if self._own_drafter:
+                self._own_drafter.start(self._samplers[request])
         return self._samplers[request]
 
     def _read_logits(self, entry: Entry, row: int, result: Result) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._reply.parts import Fragment
 from .._safe.spans import Encoded, Span
@@ -13,6 +13,9 @@ from .cache.edits import Edit
 from .commands import Command
 from .requests import Logits, LoopRequest
 from .results import Logprob
+
+if TYPE_CHECKING:
+    from .cache.slot import Slot
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,21 @@ class Limits:
     n_batch: int
     n_ubatch: int
     n_scored: int  # rows of logits that a step may hold for scoring
+    n_prompt_step: int = 0  # the tokens of a step in which no reply streams, if not `n_ubatch`
     on_gpu: bool = False
     can_truncate: bool = True  # False for recurrent state, which exists only as of its last token
     n_rs_seq: int = 0  # how far such state can step back all the same, within its last batch
     window: int = 0  # of sliding-window attention
     copies_window: bool = False  # a copy of a sequence gets its latest window, and no older cells
     checkpoint_ram: int = 0  # bytes. It is 0 if the cache forgets nothing.
-    idle_to_host: int = 0  # the most idle tokens to move to host memory. It is 0 unless they slow each step.
+    cell_bytes: int = 0
+    reads_others: bool = False  # a token's attention pays for all cells, up to the last one in use
+    gathers_on_gpu: bool = False  # it pays for those of its batch, or only its own if all parts are equal
     n_ctx_limit: int = 0  # if the cache can grow, how far
     n_streams: int = 1  # the separate caches into which the cells are divided
+    most_streams: int = 1  # above 1, the scheduler chooses `n_streams`, which then limits `n_seq_max`
+    least_length: int = 0  # of a stream
+    may_draft: bool = True
 
 
 class Entry(NamedTuple):
@@ -98,9 +107,27 @@ class EncodeStep:
 
 @dataclass(slots=True)
 class GrowStep:
-    """Move to a cache of at least this many cells."""
+    """Move to a cache of at least this many cells. `is_for_one` request, if that cannot go on without."""
 
     n_cells: int
+    is_for_one: bool = False
+
+
+@dataclass(slots=True)
+class LayoutStep:
+    """Move to a cache of these streams, and at least this many cells in all.
+
+    `order` lists the sequences to bring, by their new ids. With None, they close up within a shared cache.
+    """
+
+    n_streams: int
+    n_cells: int
+    order: list[int] | None
+    evicted: list[Slot]  # idle slots, which the scheduler empties first
+
+    @property
+    def is_shared(self) -> bool:
+        return self.n_streams == 1
 
 
 @dataclass(slots=True)
@@ -128,7 +155,16 @@ class WaitStep:
 
 
 Step = (
-    BatchStep | EditStep | LookUpStep | EncodeStep | GrowStep | WakeStep | GiveUpStep | CommandStep | WaitStep
+    BatchStep
+    | EditStep
+    | LookUpStep
+    | EncodeStep
+    | GrowStep
+    | LayoutStep
+    | WakeStep
+    | GiveUpStep
+    | CommandStep
+    | WaitStep
 )
 
 

@@ -63,7 +63,9 @@ class BatchHandle(Handle[native.llamapy_batch]):
 
     def __init__(self, context: ContextHandle) -> None:
         super().__init__(
-            native.llamapy_batch_new(context.pointer, context.computes_on_cpu),
+            native.llamapy_batch_new(
+                context.pointer, context.computes_on_cpu, context.attends_in_shim, context.hides_nan
+            ),
             native.llamapy_batch_free,
             [context.pointer],
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,6 +20,7 @@ from . import log, log_facts, process
 from .adapter import AdapterHandle
 from .handle import Handle, borrow, required
 from .model import CPU, ModelHandle
+from .state_layout import StateFormat, adapted
 
 if TYPE_CHECKING:
     from .._util.library import Line, Pointer
@@ -48,7 +49,8 @@ class Window(NamedTuple):
     one_cell: bytes | bytearray = b""
 
 
-WholeState = bytearray | dict[int, tuple[int, bytearray]]  # or by sequence, its length and its state
+EachState = dict[int, tuple[int, bytearray]]  # by sequence, its length and its state
+WholeState = bytearray | EachState
 
 
 def with_more(memory: Mapping[str, Memory], device: str, more: Memory) -> dict[str, Memory]:
@@ -85,10 +87,13 @@ class ContextHandle(Handle[native.llama_context]):
             model.close()
 
     def _create(self, model: ModelHandle, params: native.llama_context_params) -> None:
-        if any(gpu.endpoint for gpu in model.layout.gpus):
-            native.llamapy_resend_graphs(params)
-        if any(gpu.hides_nan for gpu in model.layout.gpus):
-            native.llamapy_watch_for_nan(params)
+        has_cpu_layers = CPU in model.layer_devices or not params.offload_kqv
+        self.attends_in_shim = has_cpu_layers and params.flash_attn_type == native.LLAMA_FLASH_ATTN_TYPE_AUTO
+        self.hides_nan = any(gpu.hides_nan for gpu in model.layout.gpus)
+        # A worker forgets its last graph when any context frees a buffer there, and then aborts on a repeat.
+        has_workers = any(gpu.endpoint for gpu in model.layout.gpus)
+        if self.attends_in_shim or self.hides_nan or has_workers:
+            native.llamapy_intercept_graphs(params)
         with log.explained(Error, "cannot create the context") as lines, process.setting_up(model.turn):
             super().__init__(
                 required(native.llama_init_from_model(model.pointer, params)),
@@ -119,6 +124,12 @@ class ContextHandle(Handle[native.llama_context]):
         self.max_length = min(room, positions.shape[0]) if positions else room
         self.on_gpu = bool(model.layout.gpus)
         self.computes_on_cpu = CPU in model.layer_devices or bool(model.layout.overrides)
+        # Whether each sequence's attention reads only its own cells of a shared cache, on the GPUs.
+        has_gpu_attention = params.offload_kqv and any(device != CPU for device in model.layer_devices[:-1])
+        gathers = params.kv_unified and bool(log_facts.GATHERS_CELLS.read(lines))
+        self.gathers_on_gpu = has_gpu_attention and gathers
+        skips_others = self.flash_attn and (gathers or not has_gpu_attention)
+        self.reads_others = params.kv_unified and not model.is_recurrent and not skips_others
         is_mtp = params.ctx_type == native.LLAMA_CONTEXT_TYPE_MTP  # such layers are all attention
         self.can_truncate = is_mtp or not (model.is_recurrent or model.is_hybrid)
         self.n_rs_seq = native.llama_n_rs_seq(self.pointer)  # 0 for an architecture that cannot step back
@@ -131,6 +142,8 @@ class ContextHandle(Handle[native.llama_context]):
         saves_stale_cells = native.llamapy_saves_stale_cells() and self.kv_unified
         has_spare_seq = self.n_seq_max < native.llama_max_parallel_sequences()
         self._isolates_windows = saves_stale_cells and bool(self.window) and has_spare_seq
+        self._format = StateFormat.of(model, params.type_k)
+        self._trims_windows = native.llamapy_saves_stale_cells() and self.has_short_windows
         self._cache = native.llama_get_memory(self.pointer)
         self.has_cache = bool(self._cache)
         self.repacked = 0  # bytes of weights that the CPU has copied into a layout of its own
@@ -279,8 +292,7 @@ class ContextHandle(Handle[native.llama_context]):
     def export_all(self) -> WholeState:
         """Copy every sequence's state, and the cells that they share only once. Raises `DeviceError`."""
         if not self.kv_unified:  # they share none, and b9222 would restore only the last one's values
-            lengths = {seq: self.length(seq) for seq in range(self.n_seq_max) if self.length(seq)}
-            return {seq: (length, self.export_state(seq) or bytearray()) for seq, length in lengths.items()}
+            return self.export_each()
         with self._copying("cannot copy the cache"):
             state = bytearray(native.llama_state_get_size(self.pointer))
             buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
@@ -288,13 +300,22 @@ class ContextHandle(Handle[native.llama_context]):
                 raise Error
         return state
 
-    def import_all(self, state: WholeState) -> bool:
-        """Fill an empty context from `export_all`, which may be of another size. False if the engine refuses.
+    def export_each(self) -> EachState:
+        """Copy each sequence's state by itself, for a cache of any layout. Raises `DeviceError`."""
+        lengths = {seq: self.length(seq) for seq in range(self.n_seq_max) if self.length(seq)}
+        return {seq: (length, self.export_state(seq) or bytearray()) for seq, length in lengths.items()}
 
-        Raises `DeviceError` if that is for lack of memory.
+    def import_all(self, state: WholeState, order: Sequence[int] | None = None) -> bool:
+        """Fill an empty context, which may be of another size than the state's. False if the engine refuses.
+
+        `order` lists the sequences to take from `export_each`, by their new ids. Raises `DeviceError`.
         """
         if isinstance(state, dict):
-            return all(self.import_state(seq, each, length) for seq, (length, each) in state.items())
+            ids = (
+                {seq: seq for seq in state} if order is None else {old: new for new, old in enumerate(order)}
+            )
+            taken = [(ids[seq], each, length) for seq, (length, each) in state.items() if seq in ids]
+            return all(self.import_state(*each) for each in taken)
         buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
         return self._imports(
             lambda: native.llama_state_set_data(self.pointer, buffer, len(state)), len(state)
@@ -371,8 +392,11 @@ class ContextHandle(Handle[native.llama_context]):
 
     def _set_state(self, seq: int, state: bytes | bytearray | memoryview, is_checkpoint: bool) -> bool:
         flags = native.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if is_checkpoint else 0
-        start = np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        size, seq = len(state), self.check_seq(seq)
+        n_streams, data = 1 if self.kv_unified else self.n_seq_max, np.frombuffer(state, np.uint8)
+        with as_lack_of_memory("cannot fill the cache"):
+            data = adapted(data, self._format, is_checkpoint, n_streams, self._trims_windows)
+        start = data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        size, seq = len(data), self.check_seq(seq)
         return self._imports(
             lambda: native.llama_state_seq_set_data_ext(self.pointer, start, size, seq, flags), size
         )

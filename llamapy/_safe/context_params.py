@@ -29,6 +29,7 @@ PROMPTS_KEY, DEFAULT_PROMPT_KEY = (
 )
 _DEFAULT_N_SEQ, _DEFAULT_N_SEQ_ON_GPU = 8, 32
 _DEFAULT_N_UBATCH = 512
+_LEAST_STEP, _STEP_FOR_EACH_THREAD = 128, 16  # tokens, on a CPU
 _DEFAULT_TEXT = 2048
 _TEXTS_PER_BATCH = 64
 
@@ -39,7 +40,8 @@ class ComputeOptions(TypedDict, total=False):
         Option(None, "CPU threads. By default, a share of the performance cores that are free.", 1, 512),
     ]
     flash_attn: Annotated[
-        bool | Literal["on", "off", "auto"], Option("auto", "Flash attention; auto is on where supported.")
+        bool | Literal["on", "off", "auto"],
+        Option("auto", "llama.cpp's flash attention. Auto has it on GPUs, and llamapy's own on the CPU."),
     ]
 
 
@@ -71,10 +73,10 @@ class CacheOptions(ComputeOptions, total=False):
     type_v: Annotated[CacheType, Option("f16", "How it stores values. Quantized types need flash attention.")]
     offload_kqv: Annotated[bool, Option(True, "Keep each layer's cache on its GPU.")]
     kv_unified: Annotated[
-        bool,
+        bool | None,
         Option(
-            True,
-            "One cache for all sequences, which share prefixes. Or each has `n_ctx` / `n_seq_max` tokens.",
+            None,
+            "One cache for all requests, or `n_ctx` / `n_seq_max` tokens for each. None follows the load.",
         ),
     ]
     swa_full: Annotated[
@@ -145,7 +147,7 @@ def _default_n_seq(model: ModelHandle, options: CacheOptions) -> int:
     A GPU takes more requests at little cost, unless each brings experts, state or a window of its own.
     """
     is_dense = not (model.has_experts or model.is_recurrent or model.is_hybrid or model.n_swa)
-    is_cheap = is_dense and model.layout.n_gpu_layers and options["kv_unified"]
+    is_cheap = is_dense and model.layout.n_gpu_layers and options["kv_unified"] is not False
     return _DEFAULT_N_SEQ_ON_GPU if is_cheap else _DEFAULT_N_SEQ
 
 
@@ -165,10 +167,29 @@ def _initial_size(model: ModelHandle, options: CacheOptions) -> int:
     """Choose the size that a growing context starts at. Its keys must be those of its largest size."""
     usual = INITIAL_N_CTX if model.layout.gpus else min(INITIAL_N_CTX, _INITIAL_ON_CPU)
     size, limit = max(usual, _n_ubatch(model, options)), n_ctx_limit(model, options)
-    n_streams = 1 if options["kv_unified"] else options["n_seq_max"] or _default_n_seq(model, options)
-    if 0 < (threshold := long_rope_threshold(model)) < limit // n_streams:
-        size = max(size, (threshold + CELLS) * n_streams)
-    return min(size, limit)
+    n_streams = (
+        options["n_seq_max"] or _default_n_seq(model, options) if options["kv_unified"] is False else 1
+    )
+    return min(max(size, n_streams * least_length(model, limit // n_streams)), limit)
+
+
+def least_length(model: ModelHandle, longest: int) -> int:
+    """Return the shortest cache of one sequence that makes the same keys as one of `longest` tokens."""
+    threshold = long_rope_threshold(model)
+    return threshold + CELLS if 0 < threshold < longest else 0
+
+
+def prompt_step(model: ModelHandle, options: CacheOptions, n_ubatch: int, n_batch: int) -> int:
+    """Choose a step's tokens for a prompt that runs alone: the fewest that keep its speed.
+
+    A new request waits for the step to end. Several GPUs overlap only within a step, and experts need many
+    tokens, since each gets few of them.
+    """
+    if len(model.layout.gpus) > 1:
+        return n_batch
+    if model.layout.gpus or model.has_experts or options["n_ubatch"]:
+        return n_ubatch
+    return min(n_ubatch, max(_LEAST_STEP, _STEP_FOR_EACH_THREAD * (options["n_threads"] or host.cores())))
 
 
 def for_generation(
@@ -207,7 +228,7 @@ def for_generation(
     params.type_k = constant("GGML_TYPE_", options["type_k"])
     params.type_v = constant("GGML_TYPE_", options["type_v"])
     params.offload_kqv = options["offload_kqv"]
-    params.kv_unified = options["kv_unified"]
+    params.kv_unified = options["kv_unified"] is not False
     # Each sequence needs a window of its own, which saves nothing if those add up to the whole cache.
     windows = model.n_swa * params.n_seq_max + params.n_ubatch
     params.swa_full = options["swa_full"] or not model.n_swa or windows >= params.n_ctx

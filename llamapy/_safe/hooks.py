@@ -24,7 +24,7 @@ _DTYPES = {native.GGML_TYPE_F32: np.float32, native.GGML_TYPE_F16: np.float16, n
 
 
 class Hooks:
-    """The engine's evaluation callback. A context without hooks has none, and so pays nothing."""
+    """The engine's evaluation callback. A context without hooks never calls back to Python."""
 
     def __init__(self, hooks: Mapping[str, Hook]) -> None:
         if not all(map(callable, hooks.values())):

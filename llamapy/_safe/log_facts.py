@@ -76,11 +76,15 @@ FLASH_ATTENTION_OFF = Fact(
         rb"flash_attn is not compatible with \w+ - forcing off",
     ),
 )
+# Older engines never do, and if this line is reworded, only speed is lost.
+GATHERS_CELLS = Fact(
+    "whether attention reads only each sequence's own cells", r"Flash Attention over K/V rows enabled", ()
+)
 QUANTIZER_PROGRESS = Fact(
     "the quantizer's progress", r"^\[ *\d+/ *\d+\]", (rb"\[%4d/%4d\] ",)
 )  # for model.cpp
 
-FACTS = [value for value in list(globals().values()) if isinstance(value, Fact)]
+FACTS = [value for value in list(globals().values()) if isinstance(value, Fact) and value.formats]
 
 
 @functools.cache

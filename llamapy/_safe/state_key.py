@@ -31,7 +31,7 @@ class StateKey:
             item for item in model.metadata.items() if item[0].startswith(f"{model.architecture}.")
         )
         chosen = [options.get(name) for name in ("type_k", "type_v", *ROPE_OPTIONS)]
-        self._streams = repr(options["kv_unified"] or options["n_seq_max"]).encode()
+        self._streams = repr(options["kv_unified"] is not False or options["n_seq_max"]).encode()
         self._settings = repr([engine().version, native.LLAMA_STATE_SEQ_VERSION, shape, chosen, flash_attn])
         if threshold := long_rope_threshold(model):
             self._settings += " long" if max_length > threshold else " short"

@@ -30,11 +30,12 @@ def test_hooks_see_copies_and_change_nothing(model):
     assert {"l_out-0", "l_out-1", "Qcur-0", "result_output"} <= set(names)
 
 
-def test_a_context_without_hooks_has_no_callback(model, monkeypatch):
+def test_a_context_without_hooks_never_calls_back_to_python(model, monkeypatch):
     create, callbacks = llamapy.native.llama_init_from_model, []
 
     def spy(model, params):
-        callbacks.append(bool(params.cb_eval))
+        # The shim's own callback passes on to the one in its user data.
+        callbacks.append(bool(params.cb_eval_user_data))
         return create(model, params)
 
     monkeypatch.setattr(llamapy.native, "llama_init_from_model", spy)

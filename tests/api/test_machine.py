@@ -11,5 +11,5 @@ def test_random_use_of_the_whole_api(threads):
     assert done.stderr == ""
     counts = ast.literal_eval(done.stdout.partition(":")[2].strip())
     expected = {"generate", "generate refused", "fork", "load", "logits", "embed", "close", "sleep", "flush"}
-    expected |= {"rewind", "grown"} if threads else {"rewind", "grown", "compared"}
+    expected |= {"rewind", "grown"} if threads else {"rewind", "grown", "divided", "compared"}
     assert expected - counts.keys() == set()

@@ -121,7 +121,7 @@ def test_a_long_prompt_does_not_stall_a_stream(any_model):
     with context.stream("a", **ENDLESS) as stream:
         next(stream)
         context.generate(tokens(1000), max_tokens=1)
-    assert max(steps.batches) == (128 if gpus() else 64 + 2)
+    assert max(steps.batches) == (128 if gpus() else 64 + 1)
 
 
 def test_a_shared_system_prompt_is_evaluated_once(any_model):

@@ -44,7 +44,7 @@ def test_later_requests_are_right(model, use):
 
 
 @pytest.mark.parametrize("n_ubatch", [8, 512])
-@pytest.mark.parametrize("flash_attn", [False, True])
+@pytest.mark.parametrize("flash_attn", [False, True, "auto"])
 def test_those_that_shared_its_step_are_run_again(model, n_ubatch, flash_attn):
     """In slices of 8, the NaN comes long before the end of its prompt. A seed shows a step sampled twice."""
     prompts = [tokens(3, 1), SPOILED + tokens(60), tokens(30, 2)]

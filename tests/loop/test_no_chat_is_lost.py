@@ -6,9 +6,9 @@ import random
 import shutil
 
 import pytest
-from simulation import NAN, Simulation, generate, limits
+from simulation import NAN, Simulation, changing, generate, limits
 
-from llamapy._loop.cache import manager
+from llamapy._loop.cache import layout, manager
 from llamapy._loop.cache.manager import KVCacheManager
 from llamapy._loop.commands import Command, Flush, SetAdapters, Sleep
 from llamapy._loop.scheduling import scheduler
@@ -30,6 +30,7 @@ CACHES = {
     "whole windows": {"window": 48, "checkpoint_ram": AMPLE},
     "recurrent": {"can_truncate": False, "checkpoint_ram": AMPLE},
 }
+CACHES |= {f"{name}, changing": each | changing(3) for name, each in CACHES.items() if name != "separate"}
 SYSTEM_PROMPT = list(range(100, 190))
 REWRITTEN = 4  # tokens at the end of a reply, which the next turn may not have
 HEADER = 32  # tokens at the end of a prompt, before which a checkpoint is taken
@@ -38,6 +39,12 @@ HEADER = 32  # tokens at the end of a prompt, before which a checkpoint is taken
 @pytest.fixture(autouse=True)
 def the_disk_soon_falls_behind(monkeypatch):
     monkeypatch.setattr(store, "_MAX_BACKLOG", 1000)
+
+
+@pytest.fixture(autouse=True)
+def layouts_change_soon(monkeypatch):
+    for name, value in {"_NEW_CONTEXT": 0, "_READS_ON_CPU": 4, "_HEADROOM": 8}.items():
+        monkeypatch.setattr(layout, name, value)
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,6 +65,7 @@ class Day:
         self.random, self.path = random.Random(seed), path / f"{cache}-{seed}"
         n_streams = CACHES[cache].get("n_streams", 1)
         sizes = {"n_batch": 64, "n_ubatch": 64, "n_ctx_limit": 640 * n_streams}
+        sizes["n_ctx_limit"] += 360 * ("changing" in cache)
         self.limits = limits(160 * n_streams, 3, **sizes, **CACHES[cache])
         ram, self.has_disk = [(AMPLE, False), (0, True), (AMPLE, True)][seed % 3]
         self.simulation = Simulation(self.limits, 8, ram, self.folder() if self.has_disk else None)
@@ -189,10 +197,13 @@ class Day:
 
 
 def live_through(cache, path, n_days=24):
+    layouts = set()
     for seed in range(n_days):
         day = Day(cache, seed, path)
         day.live()
         assert day.n_checks
+        layouts |= set(day.simulation.layouts)
+    assert layouts == ({1, 2, 3} if "changing" in cache else set())
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -212,8 +223,8 @@ def wipe_after_a_nan(patch):
 def empty_the_cache_when_growth_fails(patch):
     refuse = Scheduler.refuse_growth
 
-    def refuse_and_empty(self, n_cells):
-        refuse(self, n_cells)
+    def refuse_and_empty(self, step):
+        refuse(self, step)
         for slot in self.cache.slots:
             self.cache.trim(slot, slot.length if slot.busy else 0)
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulation import NAN, Simulation, generate, limits
+from simulation import NAN, Simulation, changing, generate, limits
 
 from llamapy._loop.cache.edits import Copy, Trim
 from llamapy._loop.commands import Flush, SetAdapters, Sleep
@@ -20,6 +20,8 @@ pytestmark = pytest.mark.one_engine
 def short_conversations_are_kept(monkeypatch):
     monkeypatch.setattr("llamapy._loop.cache.manager._WORTH_KEEPING", 8)
     monkeypatch.setattr("llamapy._loop.cache.manager.WORTH_RESTORING", 4)
+    for name, value in {"_NEW_CONTEXT": 0, "_READS_ON_CPU": 1, "_HEADROOM": 2}.items():
+        monkeypatch.setattr(f"llamapy._loop.cache.layout.{name}", value)
 
 
 parts = st.lists(st.sampled_from([[0] * 18, [1], [0], [2] * 5]), min_size=1, max_size=4)
@@ -58,11 +60,13 @@ def work_of(kind, tokens, number, n_ctx):
     st.integers(1, 9),
     rams,
     rams,
+    st.booleans(),
 )
 def test_every_request_ends_with_its_own_tokens_and_within_the_cache(
-    script, n_ctx, grows, n_seq_max, cache, burst, checkpoint_ram, cache_ram
+    script, n_ctx, grows, n_seq_max, cache, burst, checkpoint_ram, cache_ram, changes
 ):
     sizes = {"checkpoint_ram": checkpoint_ram if cache else 0, "n_ctx_limit": n_ctx}
+    sizes |= changing(n_seq_max) if changes else {}
     simulation = Simulation(limits(20 if grows else n_ctx, n_seq_max, **cache, **sizes), burst, cache_ram)
     for kind, tokens, number, n_steps, mishap in script:
         simulation.add(work_of(kind, tokens, number, n_ctx))
@@ -195,9 +199,46 @@ def test_a_few_short_requests_overtake_a_long_one_that_waits_for_room():
     assert list(simulation.cached) == [running, *short[:16], long, *short[16:]]
 
 
-def test_a_short_prompt_beside_a_long_one_gets_a_short_step():
-    simulation = Simulation(limits(n_ctx=4096, n_batch=512, n_ubatch=512))
-    simulation.add(generate([1] * 3000))
-    assert len(simulation.step().entries[0].tokens) == 512
+def parts_of(simulation, **requests):
+    """Take a step, and return its tokens by their requests' names."""
+    names = {request: name for name, request in requests.items()}
+    return {names[entry.request]: len(entry.tokens) for entry in simulation.step().entries}
+
+
+LARGE = {"n_ctx": 16384, "n_batch": 512, "n_ubatch": 512}
+
+
+def test_prompts_are_finished_in_order_while_replies_keep_their_pace():
+    simulation = Simulation(limits(n_prompt_step=128, **LARGE), longest_burst=1)
+    users = {name: simulation.add(generate([ord(name)] * 200, 50)) for name in "abc"}
+    steps = [parts_of(simulation, **users) for _ in range(6)]
+    assert steps[:3] == [{"a": 128}, {"a": 72, "b": 56}, {"a": 1, "b": 64}]
+    assert steps[3:] == [{"a": 1, "b": 64}, {"a": 1, "b": 16, "c": 48}, {"a": 1, "b": 1, "c": 64}]
+
+
+@pytest.mark.parametrize(("on_gpu", "expected"), [(False, {"short": 10}), (True, {"short": 10, "long": 502})])
+def test_a_short_prompt_goes_before_a_long_one(on_gpu, expected):
+    simulation = Simulation(limits(on_gpu=on_gpu, **LARGE))
+    long = simulation.add(generate([1] * 3000))
+    assert parts_of(simulation, long=long) == {"long": 512}
     short = simulation.add(generate([2] * 10))
-    assert sum(len(entry.tokens) for entry in simulation.step().entries) < 70 and simulation.ended == [short]
+    assert parts_of(simulation, long=long, short=short) == expected and simulation.ended == [short]
+
+
+def test_short_prompts_without_end_leave_a_long_one_every_other_step():
+    simulation = Simulation(limits(n_prompt_step=128, **LARGE))
+    long = simulation.add(generate([1] * 1280))
+    for number in range(100):
+        simulation.add(generate([2 + number] * 100))
+    for _ in range(2 * 10):
+        simulation.step()
+    assert long in simulation.ended and len(simulation.ended) > 8
+
+
+def test_a_gpu_that_gathers_cells_gets_prompts_apart_from_deep_replies():
+    simulation = Simulation(limits(on_gpu=True, gathers_on_gpu=True, **LARGE))
+    deep = simulation.add(generate([1] * 2560, 50))
+    new = simulation.add(generate([2] * 2000))
+    steps = [parts_of(simulation, deep=deep, new=new) for _ in range(9)]
+    assert steps[5:] == [{"new": 512}, {"deep": 1}] * 2
+    assert len(simulation.wanted[deep]) == 2560 + 3  # no burst has held the prompt up

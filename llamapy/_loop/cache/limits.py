@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from ..._loading.resizable import ResizableContext
-from ..._safe.context import ContextHandle
 from ..._safe.context_params import SCORED_ROWS
 from ..step import Limits
 
 
-def limits_of(owner: ResizableContext, cache_ram: int = 0, checkpoint_ram: int = 0) -> Limits:
+def limits_of(owner: ResizableContext, checkpoint_ram: int = 0) -> Limits:
     context = owner.handle
     return Limits(
         n_ctx=context.n_ctx,
@@ -17,24 +16,19 @@ def limits_of(owner: ResizableContext, cache_ram: int = 0, checkpoint_ram: int =
         n_batch=context.n_batch,
         n_ubatch=context.n_ubatch,
         n_scored=SCORED_ROWS,
+        n_prompt_step=owner.n_prompt_step,
         on_gpu=context.on_gpu,
         can_truncate=context.can_truncate,
         n_rs_seq=context.n_rs_seq,
         window=context.window,
         copies_window=context.copies_window,
         checkpoint_ram=checkpoint_ram if context.needs_checkpoints else 0,
-        idle_to_host=_idle_to_host(context, cache_ram),
+        cell_bytes=sum(memory.cache for memory in context.memory.values()) // context.n_ctx,
+        reads_others=context.reads_others,
+        gathers_on_gpu=context.gathers_on_gpu,
         n_ctx_limit=owner.n_ctx_limit,
         n_streams=owner.n_streams,
+        most_streams=owner.most_streams,
+        least_length=owner.least_length,
+        may_draft=owner.may_draft,
     )
-
-
-def _idle_to_host(context: ContextHandle, cache_ram: int) -> int:
-    """Return how many idle tokens to move out.
-
-    Idle tokens slow a step only in a shared cache without flash attention, which would skip them.
-    """
-    if context.flash_attn or not context.kv_unified or not context.can_truncate:
-        return 0
-    cache_bytes = sum(memory.cache for memory in context.memory.values())
-    return cache_ram * context.n_ctx // max(1, cache_bytes)

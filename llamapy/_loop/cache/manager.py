@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ..._safe.spans import Spans
 from ..._util.prefixes import common_prefix
@@ -41,6 +41,19 @@ class KVCacheManager:
     @property
     def free_cells(self) -> int:
         return self.limits.n_ctx - self._tree.cells
+
+    @property
+    def n_cells_used(self) -> int:
+        return self._tree.cells
+
+    @property
+    def reach(self) -> int:
+        """About how far into a shared cache the last cell in use lies."""
+        return max(slot.reach for slot in self.slots)
+
+    def n_cells_without(self, leaving: Collection[Slot]) -> int:
+        """Count the cells that would be left without these slots."""
+        return self._tree.count(slot.leaf for slot in self.slots if slot not in leaving)
 
     @property
     def n_cells_held(self) -> int:
@@ -92,7 +105,22 @@ class KVCacheManager:
         if tokens:
             numbers = list(map(int, tokens)) if spans else tokens  # a `Span` would keep its medium alive
             slot.leaf = self._tree.extend(slot.leaf, slot.seq, numbers)
-            slot.spans = spans.up_to(slot.length)
+            slot.spans, slot.reach = spans.up_to(slot.length), max(slot.reach, self._tree.cells)
+
+    def move(self, limits: Limits, order: Sequence[int] | None) -> None:
+        """Note a move to another cache. With `order`, each sequence has a new id, and shares no cells."""
+        self.limits = limits
+        if order is not None:
+            kept, old, self._tree = [self.slots[seq] for seq in order], self._tree, PrefixTree()
+            self.slots = kept + [Slot(seq, self._tree.root) for seq in range(len(kept), limits.n_seq_max)]
+            for seq, slot in enumerate(kept):
+                tokens, slot.seq, slot.leaf = old.tokens(slot.leaf), seq, self._tree.root
+                if tokens:
+                    slot.leaf = self._tree.extend(slot.leaf, seq, tokens)
+                if not slot.busy:
+                    self._tree.unlock(slot.leaf)
+        for slot in self.slots:
+            slot.reach = min(slot.reach, self._tree.cells)
 
     # Finding a prefix
 
@@ -202,7 +230,7 @@ class KVCacheManager:
     def _copy(self, source: Slot, target: Slot) -> None:
         self._edits.append(Copy(target.seq, source.seq))
         self._tree.share(source.leaf, target.seq)
-        target.leaf, target.spans = source.leaf, source.spans
+        target.leaf, target.spans, target.reach = source.leaf, source.spans, source.reach
         target.window_start = self._copied_start(source)
         target.checkpoints = source.checkpoints.copy()
 
@@ -307,7 +335,7 @@ class KVCacheManager:
         if slot.busy:
             self._tree.lock(slot.leaf)
         if not length:
-            slot.window_start = 0
+            slot.window_start = slot.reach = 0
 
     # Evicting
 
@@ -325,17 +353,29 @@ class KVCacheManager:
         return False
 
     def clear_idle(self, kept: Slot | None, n_needed: int) -> None:
-        """Move idle conversations to host memory, if they are many beside what a new request needs.
+        """Move idle conversations to host memory, if they are many beside what a new request needs."""
+        idle = [slot for slot in self.free_to_leave() if slot is not kept]
+        if self.n_cells_used - self.n_cells_without(idle) > _PADDING + (self.busy_cells + n_needed) // 2:
+            self.evict(idle)
 
-        Without flash attention, each step reads the cache up to its last cell in use, whose ever it is.
-        """
-        idle = [slot for slot in self.slots if not slot.busy and slot is not kept]
-        n_idle = sum(slot.own_cells for slot in idle)
-        fits = sum(slot.length for slot in idle) <= self.limits.idle_to_host
-        if fits and n_idle > _PADDING + (self.busy_cells + n_needed) // 2:
-            for slot in idle:
-                if slot.own_cells >= _WORTH_KEEPING or not slot.pinned:
-                    self._evict(slot, 0)
+    def free_to_leave(self) -> list[Slot]:
+        """List the idle slots that lose nothing by an eviction: host memory has room, or they hold little."""
+        found, room = [], self.store.ram_limit
+        for slot in self.slots:
+            if slot.busy or not slot.length:
+                continue
+            sizes = [checkpoint.size for checkpoint in slot.checkpoints]
+            size = slot.length * self.limits.cell_bytes + sum(sizes) + max(sizes, default=0)
+            if slot.length < _WORTH_KEEPING:
+                found += [] if slot.pinned else [slot]
+            elif size <= room and room:
+                found.append(slot)
+                room -= size
+        return found
+
+    def evict(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            self._evict(slot, 0)
 
     def _evict(self, slot: Slot, length: int) -> None:
         if length < slot.length:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..._util.prefixes import common_prefix
@@ -50,6 +50,10 @@ class PrefixTree:
 
     def tokens(self, leaf: RadixNode) -> list[int]:
         return [token for node in reversed(list(_path(leaf))) for token in node.tokens]
+
+    def count(self, leaves: Iterable[RadixNode]) -> int:
+        """Count the cells of these sequences, and those that they share only once."""
+        return sum(len(node.tokens) for node in {node for leaf in leaves for node in _path(leaf)})
 
     def extend(self, leaf: RadixNode, seq: int, tokens: Sequence[int]) -> RadixNode:
         """Add new cells to a locked sequence, and return its leaf."""

@@ -24,6 +24,7 @@ class Slot:
     window_start: float = 0
     checkpoints: list[Snapshot] = field(default_factory=list)  # earliest first
     spans: Spans = field(default_factory=Spans)
+    reach: int = 0  # about how far into a shared cache its cells lie
     n_prompt: int = 0  # of the last request that left it
     n_to_store: int = 0  # the tokens that requests have left in it. What an eviction leaves does not count.
 

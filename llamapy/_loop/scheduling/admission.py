@@ -33,7 +33,15 @@ class NoRoom:
     """Wait until running requests have ended."""
 
 
-Decision = Start | Follow | NoRoom | GrowStep | LookUpStep
+@dataclass(slots=True)
+class Lengthen:
+    """Make the streams long enough for a stored conversation, or else start from `cached`."""
+
+    length: int
+    cached: Prefix
+
+
+Decision = Start | Follow | NoRoom | Lengthen | GrowStep | LookUpStep
 
 
 class Admission:
@@ -80,6 +88,14 @@ class Admission:
         has_looked = state.status is RequestStatus.WAITING_FOR_ROOM
         if self._cache.store.has_disk and not has_looked and least <= n_reusable:
             return LookUpStep(state.request, state.tokens[:n_reusable], least)
+        is_divided = self._limits.n_streams > 1
+        if (
+            is_divided
+            and stored
+            and stored.conversation
+            and stored.conversation.length > self._limits.max_length
+        ):
+            return Lengthen(stored.conversation.length, cached)
         if not stored or (n_cells := self._cells_with(state, stored)) <= self._limits.n_ctx:
             return Start(stored or cached)
         return self._growth.step_for(n_cells, self._limits) or Start(cached)

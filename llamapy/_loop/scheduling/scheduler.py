@@ -12,6 +12,7 @@ from ..._safe.spans import Encoded, Spans
 from ..._util.errors import NonFiniteError
 from ..cache.edits import Snapshot
 from ..cache.growth import Growth
+from ..cache.layout import Layouts
 from ..cache.manager import KVCacheManager
 from ..cache.slot import Prefix, Slot
 from ..commands import Command, Flush, SetAdapters, Sleep
@@ -25,6 +26,7 @@ from ..step import (
     Entry,
     GiveUpStep,
     GrowStep,
+    LayoutStep,
     Limits,
     LookUpStep,
     Mishap,
@@ -35,10 +37,10 @@ from ..step import (
 )
 from ..store.conversation import Conversation
 from ..store.store import ConversationStore
-from .admission import Admission, Follow, NoRoom, Start
+from .admission import Admission, Follow, Lengthen, NoRoom, Start
 from .checkpoints import likely_forks, take_due_checkpoints
 from .request_state import RequestState, RequestStatus
-from .token_budget import entry_for, scheduled_token_counts
+from .token_budget import TokenBudget, entry_for
 
 _LONGEST_BURST = 32  # tokens of each request. Idle tokens are evicted to make room for them.
 _MAX_OVERTAKING = 16  # after that many, later requests wait until a long one has had its turn
@@ -61,13 +63,13 @@ class Scheduler:
         self.waiting: OrderedDict[RequestState, None] = OrderedDict()
         self.running: dict[RequestState, Slot] = {}  # oldest first
         self.is_asleep = False  # the cache has been freed, so a `WakeStep` must come before its next use
-        self._limits, self._growth = limits, Growth()
+        self._limits, self._budget = limits, TokenBudget()
+        self._growth, self._layouts = Growth(), Layouts(self.cache)
         self._states: OrderedDict[LoopRequest, RequestState] = OrderedDict()  # as they arrived
         self._commands: dict[Command, _CommandState] = {}
         self._serials = itertools.count()
         self._started: dict[LoopRequest, int] = {}
         self._may_admit = False  # whether admission could go differently from last time
-        self._took_span = False  # in the last batch
 
     # What the loop tells the scheduler
 
@@ -75,6 +77,7 @@ class Scheduler:
         state = RequestState(request, next(self._serials), request.tokens.copy(), Spans.of(request.tokens))
         if not self._states or len(state.tokens) > self._limits.max_length:
             self._growth.try_again()
+            self._layouts.try_again()
         self._states[request] = state
         self.waiting[state] = None
         self._may_admit = True
@@ -117,16 +120,27 @@ class Scheduler:
             state.status, state.from_disk = RequestStatus.WAITING_FOR_ROOM, found
             self._may_admit = True
 
-    def resize(self, limits: Limits, is_intact: bool, window_starts: Sequence[float]) -> None:
-        """Note that the sequences have been moved to another cache."""
-        self._limits = self.cache.limits = limits
+    def resize(
+        self,
+        limits: Limits,
+        is_intact: bool,
+        window_starts: Sequence[float],
+        order: Sequence[int] | None = None,
+    ) -> None:
+        """Note that the sequences have been moved to another cache, with any `LayoutStep`'s order."""
+        self._limits = limits
         self.is_asleep, self._may_admit = False, True
+        self.cache.move(limits, order)
         self.cache.move_windows(window_starts)
         if not is_intact:
             self.cache.clear()
 
-    def refuse_growth(self, n_cells: int) -> None:
-        self._growth.refuse(n_cells)
+    def refuse_growth(self, step: GrowStep) -> None:
+        self._growth.refuse(step)
+        self._may_admit = True
+
+    def settle_layout(self, step: LayoutStep, is_done: bool) -> None:
+        self._layouts.settle(step, is_done)
         self._may_admit = True
 
     def update(self, step: BatchStep, outcome: BatchResult) -> None:
@@ -135,6 +149,7 @@ class Scheduler:
         for request, result in outcome.results.items():
             self._advance(self._states[request], result)
         if not outcome.mishap:
+            self._layouts.note(step, outcome)
             return
         evaluated = [entry for entry in step.entries if entry.tokens]
         slots = [self.cache.slots[entry.seq] for entry in evaluated]
@@ -187,6 +202,7 @@ class Scheduler:
             self._edit_step()
             or self._length_step()
             or self._admit()
+            or self._layout_step()
             or self._encode_step()
             or self._batch_step()
         )
@@ -243,19 +259,42 @@ class Scheduler:
                 return self._edit_step() or step
         return None
 
-    def _make_length(self, state: RequestState) -> GrowStep | GiveUpStep | None:
+    def _make_length(self, state: RequestState) -> Step | None:
         """Grow for a request that is longer than the cache, or shift it, or give it up. None if it fits."""
         request, limit = state.request, self._limits.max_length
         if len(state.tokens) <= limit:
             return None
-        if grow := self._growth.step_for(len(state.tokens) * self._limits.n_streams, self._limits):
-            return grow
+        if step := self._lengthen(len(state.tokens), is_running=state in self.running, is_needed=True):
+            return step
         if not isinstance(request, GenerateRequest) or request.n_keep is None or request.n_keep + 2 > limit:
             return GiveUpStep(request)
         state.drop_oldest(request.n_keep, max(1, (limit - request.n_keep) // 2))
         if state in self.running:
             self._preempt(state)  # its slot no longer matches
         return None
+
+    def _lengthen(self, length: int, is_running: bool, is_needed: bool) -> Step | None:
+        """Ask for a cache in which one sequence can have this many tokens, if there may be one."""
+        return self._step_for_room([] if is_running else [length]) or self._growth.step_for(
+            length * self._limits.n_streams, self._limits, is_for_one=is_needed
+        )
+
+    def _step_for_room(self, joining: list[int]) -> Step | None:
+        return self._towards(self._layouts.step_for_room(self._lengths(), joining))
+
+    def _layout_step(self) -> Step | None:
+        if self.running and self._layouts.is_due and not self.cache.store.is_behind:
+            return self._towards(self._layouts.step_for_speed(self._lengths()))
+        return None
+
+    def _lengths(self) -> dict[Slot, int]:
+        return {slot: len(state.tokens) for state, slot in self.running.items()}
+
+    def _towards(self, step: LayoutStep | None) -> Step | None:
+        """Empty the slots that a change of layout leaves behind, and then ask for it."""
+        if step:
+            self.cache.evict(step.evicted)
+        return step and (self._edit_step() or step)
 
     def _is_admitting(self) -> bool:
         """Tell whether to look at the queue. Admission evicts, so it pauses while the disk is far behind."""
@@ -279,9 +318,15 @@ class Scheduler:
         for index, state in enumerate(self.waiting):
             is_held_up = state.serial > barrier or state.status is RequestStatus.WAITING_FOR_DISK
             is_unfair = any(each.n_overtaken >= _MAX_OVERTAKING for each in passed)
-            if is_held_up or is_unfair or index - len(passed) >= places:
+            if is_held_up or is_unfair:
                 break
-            match self._make_length(state) or admission.decide(state):
+            if index - len(passed) >= places:
+                return self._step_for_places()
+            decision = self._make_length(state) or admission.decide(state)
+            if isinstance(decision, Lengthen):
+                longer = self._lengthen(decision.length, is_running=False, is_needed=False)
+                decision = longer or Start(decision.cached)
+            match decision:
                 case Start(prefix):
                     self._place(state, prefix)
                     admission.count_in(state)
@@ -298,9 +343,17 @@ class Scheduler:
                 case LookUpStep() as step:
                     state.status, state.leader = RequestStatus.WAITING_FOR_DISK, None
                     return step
-                case GrowStep() | GiveUpStep() as step:
+                case step:
                     return step
         return None
+
+    def _step_for_places(self) -> Step | None:
+        """Ask for more streams, if there are fewer than the context's places."""
+        n_places = self._limits.most_streams
+        if self._limits.n_seq_max >= n_places:
+            return None
+        joining = (len(state.tokens) for state in self.waiting if state not in self.running)
+        return self._step_for_room(list(itertools.islice(joining, n_places - len(self.running))))
 
     def _follow(self, state: RequestState, leader: RequestState, n_shared: int) -> None:
         state.status, state.from_disk = RequestStatus.WAITING_FOR_LEADER, None
@@ -310,7 +363,7 @@ class Scheduler:
             leader.pause_at = n_shared
 
     def _place(self, state: RequestState, prefix: Prefix) -> None:
-        if self._limits.idle_to_host:
+        if self._limits.reads_others:
             self.cache.clear_idle(prefix.source, len(state.tokens))
         slot = self.running[state] = self.cache.claim(prefix)
         state.status, state.leader, state.from_disk = RequestStatus.RUNNING, None, None
@@ -349,7 +402,7 @@ class Scheduler:
         if self._limits.checkpoint_ram:
             take_due_checkpoints(self.running, self.cache)
         while True:
-            counts = scheduled_token_counts(self._runnable(), self._limits, self._took_span)
+            counts = self._budget.divide(self._runnable(), self._limits)
             n_tokens = sum(counts.values())
             if grow := self._growth.step_for(self.cache.busy_cells + n_tokens, self._limits):
                 return self._edit_step() or grow
@@ -362,7 +415,7 @@ class Scheduler:
         if edits := self._edit_step():
             return edits
         entries = [entry_for(state, self.running[state], count) for state, count in counts.items()]
-        self._took_span = any(entry.encoded for entry in entries)
+        self._budget.note(counts, self._runnable())
         paced = tuple(state.request for state in counts if state.is_paced)
         return BatchStep(entries, max_steps, self._is_abortable(entries), paced) if entries else WaitStep()
 
@@ -378,7 +431,8 @@ class Scheduler:
 
     def _burst_length(self, counts: dict[RequestState, int]) -> int:
         """Return how many tokens each request may add in this step, through a burst or a draft."""
-        if self._is_admitting() or not counts:
+        is_left_out = len(counts) < len(self.running) and self._budget.leaves_out(counts, self.running)
+        if self._is_admitting() or not counts or is_left_out:
             return 1
         unused = self._limits.n_ctx - self.cache.busy_cells - sum(counts.values())
         steps = min(_LONGEST_BURST, 1 + unused // len(counts))

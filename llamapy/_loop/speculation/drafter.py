@@ -46,6 +46,10 @@ class Drafter(ABC):
         """Note that the target's cache has had these edits."""
         return
 
+    def renumber(self, order: Sequence[int]) -> None:
+        """Note that these of the target's sequences now have the ids from 0 up, and the rest are gone."""
+        return
+
     def observe(self, launched: Sequence[Segment], kept: Sequence[Sequence[int]]) -> None:
         """Note that the target has evaluated these segments, and any burst.
 
@@ -58,6 +62,10 @@ class Drafter(ABC):
 
     def sleep(self, n_cells: int) -> None:
         """Free any device memory until the next step. The target's sequences hold `n_cells`."""
+        return
+
+    def give_way(self) -> None:
+        """Free any device memory, and forget what it held, until it is next asked for anything."""
         return
 
     def close(self) -> None:

@@ -64,6 +64,20 @@ class MTPDrafter(ContextDrafter):
         elif self._has_missed_edits or not self._owner.is_intact:
             self._start_afresh()
 
+    def renumber(self, order: Sequence[int]) -> None:
+        self.follow((), ())
+        self._last = {new: self._last[old] for new, old in enumerate(order) if old in self._last}
+        if self._owner.is_asleep:
+            return
+        with self._forgiving():
+            states = self._context.export_each()
+            self._context.clear(states)
+            self._context.import_all(states, order)
+
+    def give_way(self) -> None:
+        super().give_way()
+        self._has_missed_edits = True
+
     def sleep(self, n_cells: int) -> None:
         if not self._owner.is_asleep:
             self._owner.sleep(n_cells)

@@ -83,6 +83,11 @@ class ContextDrafter(Drafter):
     def finish(self, request: LoopRequest) -> None:
         self._records.pop(request, None)
 
+    def give_way(self) -> None:
+        self._followed = None
+        if not self._owner.is_asleep:
+            self._owner.free()
+
     def close(self) -> None:
         for sampler in self._samplers:
             sampler.close()

@@ -10,6 +10,7 @@ from helpers import (
     assert_as_if_alone,
     assert_close,
     fresh_logits,
+    gpus,
     tokens,
     user,
 )
@@ -148,15 +149,17 @@ def test_a_cache_for_each_sequence(tiny_file, tmp_path, architecture):
         context.generate(tokens(101))
 
 
-@pytest.mark.parametrize("flash_attn", [True, False])
-def test_with_no_flash_attention_idle_conversations_make_way(tiny_file, flash_attn):
-    context = llamapy.Model(tiny_file(n_ctx=4096)).context(n_ctx=4096, flash_attn=flash_attn)
+@pytest.mark.parametrize("flash_attn", ["auto", True, False])
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_idle_conversations_make_way_where_attention_would_read_them(tiny_file, architecture, flash_attn):
+    context = llamapy.Model(tiny_file(architecture, n_ctx=4096)).context(n_ctx=4096, flash_attn=flash_attn)
     for seed in range(6):
         context.generate(tokens(500, seed), max_tokens=1)
     context.generate(tokens(5, 9), max_tokens=1)
     context._loop.join()
     n_held = context.n_ctx - context._loop._scheduler.cache.free_cells
-    assert n_held == (3005 if flash_attn else 5)
+    skips_them = flash_attn and (not gpus() or context._loop.context.gathers_on_gpu)
+    assert n_held == (3005 if skips_them else 5)
     assert context.generate([*tokens(500, 2), 5], max_tokens=1).usage.cached_tokens == 500
 
 

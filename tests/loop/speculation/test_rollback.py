@@ -1,11 +1,14 @@
 """Drafts on hybrid and recurrent models, whose state the engine steps back, and drafts from MTP layers."""
 
+import math
+
 import numpy as np
 import pytest
-from helpers import EXACT, GREEDY, assert_close, fresh_logits, tokens
+from helpers import EXACT, GREEDY, Steps, assert_close, finish, fresh_logits, tokens
 
 import llamapy
-from llamapy._safe import handle
+from llamapy._loading import measuring
+from llamapy._safe import context_params, handle
 
 pytestmark = pytest.mark.on_gpus
 
@@ -119,6 +122,55 @@ BETWEEN = {
 @pytest.mark.parametrize("between", BETWEEN)
 def test_the_mtp_cache_follows_its_sequence(hybrid, eager, between):
     assert second_turn(hybrid, BETWEEN[between]) == second_turn(hybrid, lambda *_: None)
+
+
+def test_the_mtp_cache_follows_its_sequence_to_another_id(hybrid, eager):
+    def drafts_beside(others, **options):
+        context = hybrid.context(draft="mtp", n_seq_max=4, **EXACT, **options)
+        steps = Steps(context).hold()
+        streams = [context.stream(prompt, max_tokens=2) for prompt in others]
+        last = context.stream(tokens(400), max_tokens=2, **GREEDY)
+        steps.release()
+        first = tokens(400) + finish(last).tokens
+        list(map(finish, streams))
+        context._loop._scheduler._layouts._wasted = math.inf  # so that it is moved to the front
+        reply = context.generate(first + tokens(9, 3), **OPTIONS)
+        return (reply.tokens, counts(reply)), context._loop._scheduler.cache.slots[0].length
+
+    others = [tokens(400, seed) for seed in (1, 2)]
+    moved, unmoved = drafts_beside(others, cache_ram=0), drafts_beside(others, kv_unified=True)
+    assert moved[0] == unmoved[0] and moved[1] > 480 > unmoved[1]
+
+
+@pytest.mark.parametrize("draft", ["mtp", "lookup", "model"])
+def test_drafts_give_way_before_a_prompt_is_refused(hybrid, eager, monkeypatch, draft):
+    def held(context):
+        return sum(each.cache + each.compute for each in context.memory.values())
+
+    monkeypatch.setattr(context_params, "INITIAL_N_CTX", 256)
+    options, long = {"n_ubatch": 64, "kv_unified": True, **EXACT}, tokens(500, 1)
+    plain = hybrid.context(draft=None, **options)
+    expected = plain.generate(long, max_tokens=4, **GREEDY).tokens
+    context = hybrid.context(draft=hybrid if draft == "model" else draft, **options)
+    short = misleading(hybrid, 0) * 2
+    assert context.generate(short, **OPTIONS).usage.draft_tokens
+
+    def fits_after(needed, released, _layout):
+        """There is memory for the larger cache, but not for what the drafts need beside it."""
+        drafter = sum(each.total for each in context._loop.drafter.memory.values())
+        is_counted = sum(released.values()) > sum(measuring.own_bytes(context._loop.context).values())
+        return sum(needed.values()) + (0 if is_counted else drafter) <= held(plain)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(measuring, "fits_after", fits_after)
+        reply = context.generate(long, max_tokens=4, **GREEDY)
+    assert (reply.tokens, reply.usage.draft_tokens, held(context)) == (expected, 0, held(plain))
+    again = context.generate(short, **OPTIONS)
+    assert again.usage.cached_tokens > 0 and again.usage.draft_tokens == 0
+
+    context.set_adapters(None)  # which empties the cache
+    context.sleep()
+    assert context.generate(short, **OPTIONS).usage.draft_tokens
 
 
 def test_mtp_goes_on_after_a_shift(hybrid, eager):

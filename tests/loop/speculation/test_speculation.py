@@ -21,6 +21,7 @@ from helpers import (
 
 import llamapy
 from llamapy._loading.drafts import MAX_DRAFT
+from llamapy._loading.step_cost import StepCost
 from llamapy._loop.speculation import lengths
 from llamapy._loop.speculation.lookup import LookupDrafter
 from llamapy._loop.step import Limits
@@ -141,13 +142,29 @@ def test_lookup_copies_on_a_real_model_and_leaves_prose_alone(smol_q8):
 
 
 def test_drafts_shorten_with_their_chance_and_with_the_load():
-    def chosen(chance, n_rows, on_gpu=False):
-        limits = Limits(4096, 4096, 8, 512, 512, 64, on_gpu)
-        return lengths.draft_lengths([[chance**n for n in range(1, 16)]] * n_rows, n_rows, 0, limits)
+    def chosen(chance, n_rows, **shares):
+        limits, cost = Limits(4096, 4096, 8, 512, 512, 64), StepCost(**shares)
+        return lengths.draft_lengths([[chance**n for n in range(1, 16)]] * n_rows, n_rows, 0, limits, cost)
 
     assert chosen(0.98, 1) == [15] and chosen(0.88, 1) == [7] and chosen(0.4, 1) == [0]
-    assert max(chosen(0.9, 8)) < 7 and chosen(0.4, 1, on_gpu=True) > [1]
+    assert max(chosen(0.9, 8)) < 7 and chosen(0.4, 1, cpu=0, gpu=1) > [1]
     assert sum(chosen(1, 8)) == 64
+    assert chosen(0.4, 1, cpu=0.7, gpu=0.3) == [0] and sum(chosen(1, 8, cpu=0.7, gpu=0.3)) == 31 - 8
+    assert chosen(0.4, 1, cpu=0, gpu=0.3, gpu_experts=0.7, experts_used=1 / 16) == [0]
+
+
+def test_a_step_is_priced_by_where_the_weights_are(tiny_file, start_worker):
+    path, (worker,) = tiny_file(layers=4, experts=8), llamapy.connect(start_worker().address)
+
+    def cost(**options):
+        return StepCost.of(llamapy.Model(path, devices=[worker], **options)._handle)
+
+    on_gpu, partly, experts_out = cost(n_gpu_layers="all"), cost(n_gpu_layers=3), cost(n_cpu_moe="all")
+    assert (on_gpu.cpu, on_gpu.cpu_experts, on_gpu.experts_used) == (0, 0, 2 / 8)
+    assert 0.8 < partly.cpu + partly.cpu_experts < 0.9  # two layers of four, at an eighth of the speed
+    assert (experts_out.cpu, experts_out.gpu_experts) == (0, 0) and experts_out.cpu_experts > 0.9
+    assert 1.15 < on_gpu(4) < min(partly(4), experts_out(4)) and on_gpu(1) == 1
+    assert (on_gpu.most_tokens, partly.most_tokens, experts_out.most_tokens) == (float("inf"), 31, 31)
 
 
 def test_the_default_looks_up_unless_a_hook_would_see_it(model):
