@@ -24,6 +24,9 @@ import llamapy
 from . import chart
 from . import workload as work
 from .cases import BARE, BARE_OPENMP, CASES, OURS, PEER, RELEASE, SERVER
+from .real_work import report as real_work
+from .real_work.plays import PLAYS
+from .real_work.servers import contenders
 
 _SETTLE = 0.05  # seconds, for the last contender's compute threads to stop spinning
 
@@ -154,8 +157,14 @@ def check(line: str, met: bool, missed: list[str]) -> None:
     missed += [] if met else [line]
 
 
-def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[str]:
+def run(arguments: argparse.Namespace, setup: work.Setup, processes: dict[str, Process]) -> list[str]:
     missed: list[str] = []
+    servers = contenders(setup.model, setup.threads, arguments.peer, arguments.xllamacpp)
+    for name in [each for each in PLAYS if each in arguments.cases]:
+        for line, is_met in real_work.report(
+            name, real_work.measure(name, setup.model, servers, arguments.sets)
+        ):
+            check(line, is_met, missed)
     if "memory" in arguments.cases:  # first, while the heaps hold nothing that they could reuse
         ours, peers = (processes[contender].ask("memory")[0] for contender in (OURS, PEER))
         print(f"\nA further context with n_ctx=512, Q4_0\n  {OURS} {ours:.1f} MiB, {PEER} {peers:.1f} MiB")
@@ -176,12 +185,14 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
         print(f"\nPython's time per token\n  {early:.0f} us from token 10, {late:.0f} us up to token 2,000")
         check(f"{late / early:.2f} times as long; target under 1.5", late < 1.5 * early, missed)
     if "crowded" in arguments.cases:
-        waits = processes[OURS].ask("crowded")[0]
-        print("\nA short request's first token")
-        for beside, wait in zip(
-            ("alone", "beside a long prompt", "beside careless clients"), waits, strict=True
+        ours, before = (processes[contender].ask("crowded")[0] for contender in (OURS, RELEASE))
+        print(f"\n{'A short request, seconds to its first token':44}{OURS:>10}{RELEASE:>14}")
+        for row in zip(
+            ("alone", "beside a long prompt", "beside careless clients"), ours, before, strict=True
         ):
-            print(f"  {beside:34}{wait:8.2f} s")
+            print("  {:42}{:10.2f}{:14.2f}".format(*row))
+        share = ours[1] / before[1]
+        check(f"{share:.2f} of the wait beside a step of 512 tokens; target 0.25", share <= 0.25, missed)
     if arguments.chart and ratios:
         arguments.chart.write_text(chart.draw(ratios), "utf-8")
     return missed
@@ -189,12 +200,13 @@ def run(arguments: argparse.Namespace, processes: dict[str, Process]) -> list[st
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    known = [*CASES, "memory", "overhead", "crowded"]
+    known = [*PLAYS, *CASES, "memory", "overhead", "crowded"]
     parser.add_argument("--cases", nargs="+", choices=known, default=known)
     parser.add_argument("--sets", type=int, help="of rounds, for every case, in place of its own number")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--peer", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--openmp", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--release", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--xllamacpp", required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -223,14 +235,14 @@ def main() -> int:
     )
     processes = {
         BARE: Process(sys.executable, "bare", setup),
-        BARE_OPENMP: Process(arguments.release, "bare", setup),
+        BARE_OPENMP: Process(arguments.openmp, "bare", setup),
         OURS: Process(sys.executable, "ours", setup),
         RELEASE: Process(arguments.release, "ours", setup),
         PEER: Process(arguments.peer, "llama_cpp_python", setup),
         SERVER: Process(arguments.xllamacpp, "xllama", setup),
     }
     try:
-        return 1 if run(arguments, processes) else 0
+        return 1 if run(arguments, setup, processes) else 0
     finally:
         for process in processes.values():
             process.stop()

@@ -171,6 +171,20 @@ CASES = {
     "cache_ram": _with_and_without(
         "cache_ram, 32 conversations", "turns/s", "revisit 0", f"revisit {2**30}", 10
     ),
+    "step": _with_and_without(
+        "A prompt of 2,048 tokens in short steps", "tokens/s", "long_prompt 512", "long_prompt 0", 0.97, 7
+    ),
+    "attention": _with_and_without(
+        "llamapy's attention, a reply 4,000 tokens deep", "tokens/s", "deep on", "deep auto", 1
+    ),
+    "layout": _with_and_without(
+        "The load's layout, 8 long prompts, no flash attention",
+        "tokens/s",
+        "unflashed shared",
+        "unflashed any",
+        1,
+        2,
+    ),
     "kv_unified": _with_and_without(
         "A cache for each of 8 long prompts", "tokens/s", "long_prompts shared", "long_prompts each"
     ),

@@ -21,6 +21,13 @@ def free_port() -> int:
         return int(trial.getsockname()[1])
 
 
+def wait_for_port(port: int, server: subprocess.Popen[bytes]) -> None:
+    while server.poll() is None:
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.1)
+
+
 class Clients:
     """Sends requests to a server.
 
@@ -30,11 +37,8 @@ class Clients:
     def __init__(self, port: int, command: list[str] | None, **fields: Any) -> None:
         self._port, self._fields = port, fields
         self._waits: list[float] = []
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL) if command else None
-        while server and server.poll() is None:
-            with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.1)
+        if command:
+            wait_for_port(port, subprocess.Popen(command, stdin=subprocess.DEVNULL))
 
     def run(self) -> int:
         with ThreadPoolExecutor(work.STREAMS) as pool:

@@ -99,7 +99,7 @@ class Ours:
         """Return the share of single drafted tokens that are right."""
         with (
             mock.patch("llamapy._loop.speculation.mtp.MTPDrafter.longest", 1),
-            mock.patch("llamapy._loop.speculation.lengths.step_cost", return_value=10**6),
+            mock.patch("llamapy._loading.step_cost.StepCost.__call__", return_value=10**6),
         ):
             context = self._open("mtp_model", draft="mtp")
             usage = context.generate(work.SHORT_PROMPT, max_tokens=400, temperature=0, ignore_eos=True).usage
@@ -183,6 +183,23 @@ class Ours:
         return sum(
             len(reply.tokens) for reply in context.generate_many(prompts, max_tokens=16, ignore_eos=True)
         )
+
+    def long_prompt(self, n_ubatch: str) -> int:
+        context = self._opened("model", n_ubatch=int(n_ubatch) or None)
+        return context.generate(work.fresh_tokens(2048), max_tokens=1, cache_prompt=False).usage.prompt_tokens
+
+    def deep(self, flash_attn: str) -> int:
+        """Time a reply after a long prompt, which is evaluated only the first time."""
+        context = self._opened("model", flash_attn=flash_attn, draft=None)
+        (prompt,) = self._conversations.setdefault("deep", deque([work.fresh_tokens(work.CHAT_TOKENS)]))
+        return len(context.generate(prompt, max_tokens=work.REPLY_TOKENS, ignore_eos=True).tokens)
+
+    def unflashed(self, layout: str) -> int:
+        """Time unrelated prompts and their replies on a new context, whose attention reads every cell."""
+        prompts = [work.fresh_tokens(work.PROMPT_TOKENS) for _ in range(work.STREAMS)]
+        with self._model.context(flash_attn=False, kv_unified=layout == "shared" or None) as context:
+            replies = context.generate_many(prompts, max_tokens=work.REPLY_TOKENS, ignore_eos=True)
+            return sum(reply.usage.prompt_tokens + len(reply.tokens) for reply in replies)
 
     def among_idle(self, count: str) -> int:
         """Time one stream with no flash attention, on a context that has served other conversations."""

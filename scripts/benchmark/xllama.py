@@ -4,21 +4,16 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
-import xllamacpp
-
 from . import workload as work
 from .clients import Clients, free_port
+from .xllama_server import start
 
 
 class Server:
     def __init__(self, setup: work.Setup) -> None:
-        params = xllamacpp.CommonParams()
-        params.model.path, params.hostnames = setup.model, ["127.0.0.1"]
-        params.n_ctx, params.n_parallel, params.kv_unified = 4 * work.N_CTX, work.STREAMS, False
-        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = setup.threads
-        params.port = free_port()
-        self._server = xllamacpp.Server(params)
-        self._clients = Clients(params.port, None, ignore_eos=True, stream_options={"include_usage": True})
+        port = free_port()
+        self._server = start(setup.model, port, setup.threads, False, 4 * work.N_CTX)
+        self._clients = Clients(port, None, ignore_eos=True, stream_options={"include_usage": True})
 
     def served(self) -> int:
         return self._clients.run()
