@@ -10,7 +10,7 @@ from .._util.library import Line, captures
 
 # The last is how a backend refuses a tensor that is larger than the device can address.
 _OUT_OF_MEMORY = re.compile(
-    r"(failed|unable) to allocate|(out of|insufficient) memory|bad_alloc|Cannot allocate"
+    r"(failed|unable) to allocate|(out of|insufficient) memory|bad.alloc|Cannot allocate"
     r"|cannot run the operation \(NONE\)",
     re.I,
 )
@@ -24,6 +24,7 @@ def _failure(kind: type[Error], what: str, lines: list[Line], cause: str) -> Err
     # Each line starts with the name of the function that wrote it, and an assertion with its source path.
     plain = (re.sub(r"^(\w+: )|\S*[/\\](?=[\w-]+\.\w+:\d+: )", "", reason).strip() for reason in reasons)
     reason = "; ".join(dict.fromkeys(filter(None, plain))) or "llama.cpp gave no reason"
+    reason = reason.replace("std::bad_alloc", "failed to allocate memory")
     return (DeviceError if _OUT_OF_MEMORY.search(reason) else kind)(f"{what}: {reason}")
 
 

@@ -18,7 +18,13 @@ class BareMedia:
     """Evaluates media with the engine's own helper. It frees nothing."""
 
     def __init__(
-        self, model: str | Path, projector: str | Path, n_ctx: int, threads: int, on_gpu: bool = False
+        self,
+        model: str | Path,
+        projector: str | Path,
+        n_ctx: int,
+        threads: int,
+        on_gpu: bool = False,
+        flash_attn: bool = True,
     ) -> None:
         llamapy.engine()  # loads the backends
         load = native.llama_model_default_params()
@@ -27,6 +33,8 @@ class BareMedia:
         self._n_vocab = native.llama_vocab_n_tokens(native.llama_model_get_vocab(weights))
         sizes = native.llama_context_default_params()
         sizes.n_ctx, sizes.n_threads, sizes.n_threads_batch = n_ctx, threads, threads
+        if not flash_attn:
+            sizes.flash_attn_type = native.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self._context = native.llama_init_from_model(weights, sizes)
         params = native.mtmd_context_params_default()
         params.use_gpu, params.print_timings, params.n_threads = on_gpu, False, threads

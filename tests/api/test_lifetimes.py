@@ -184,7 +184,7 @@ def test_ctrl_c_stops_a_long_prompt(smol):
             if len(seen) == 1:
                 os.kill(os.getpid(), signal.SIGINT)
                 time.sleep(1)
-        context = llamapy.Model(path).context(hooks={"l_out-0": hook, "l_out-28": hook})
+        context = llamapy.Model(path).context(hooks={"l_out-0": hook, "l_out-28": hook}, n_ubatch=512)
         with pytest.raises(KeyboardInterrupt):
             context.generate(list(range(100, 4000)))
         assert context.generate("The capital of France is", temperature=0, max_tokens=1).text == " Paris"

@@ -17,6 +17,7 @@ from llamapy._safe import workers
 
 PROMPT = "The capital of France is"
 MIB = 2**20
+ENGINES_ATTENTION = {"n_ctx": 64, "flash_attn": True}  # a worker has no other, and ours rounds differently
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +60,9 @@ def test_placement_and_logits_with_two_contexts(pair, smol, options, expected):
             layer -= 2 * 576 * 1536 * 2
         assert sizes.get(pair[0].name, 0) == pytest.approx(expected[0] * layer, rel=0.01)
         with ThreadPoolExecutor(2) as pool:
-            both = list(pool.map(lambda _: fresh_logits(model, PROMPT, n_ctx=64), range(2)))
+            both = list(pool.map(lambda _: fresh_logits(model, PROMPT, **ENGINES_ATTENTION), range(2)))
     for logits in both:
-        assert_close(logits, fresh_logits(smol, PROMPT, n_ctx=64), 1e-3)
+        assert_close(logits, fresh_logits(smol, PROMPT, **ENGINES_ATTENTION), 1e-3)
 
 
 @pytest.fixture(scope="module")

@@ -142,11 +142,14 @@ def test_masks_and_text_are_made_while_a_gpu_works(context, monkeypatch):
     assert "launch add mask sample launch add mask sample" in " ".join(events)
 
 
-def test_a_guided_reply_is_parsed_once(context, monkeypatch):
+def test_a_guided_reply_is_parsed_once(model, context, monkeypatch):
     fed, feed = [], ReplyParser.feed
     context.generate(user("a"), tools=[TOOL], max_tokens=1)  # learning the template parses too
     monkeypatch.setattr(ReplyParser, "feed", lambda *given: (fed.append(given[2]), feed(*given))[1])
-    reply = context.generate(user("a"), tools=[TOOL], tool_choice="required", max_tokens=200)
+    no_blanks = {model.tokenize(blank, add_special=False)[0]: -20 for blank in " \t\r\n"}  # or they fill it
+    reply = context.generate(
+        user("a"), tools=[TOOL], tool_choice="required", max_tokens=200, logit_bias=no_blanks, seed=1
+    )
     assert reply.tool_calls and fed == reply.tokens
 
 

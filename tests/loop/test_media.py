@@ -71,13 +71,13 @@ def test_logits_are_those_of_the_engines_own_helper(seeing, seeing_files, kind, 
     else:
         media = given = [noise(1), noise(2, 120, 70)]
     prompt = "<|im_start|>user\na\n<__media__>\nb\n<__media__>\nc<|im_end|>\n<|im_start|>assistant\n"
-    expected = BareMedia(*seeing_files(kind, architecture), 4096, 1, bool(gpus())).logits(prompt, *media)
+    # On the CPU, the older engine's flash attention rounds so coarsely that it could not judge ours.
+    judge = BareMedia(*seeing_files(kind, architecture), 4096, 1, bool(gpus()), flash_attn=bool(gpus()))
+    expected = judge.logits(prompt, *media)
     model = seeing(kind, architecture)
-    # Less than a span. With under 64, the older engine's rounding adds up over audio's 1,500 tokens.
-    n_batch = 64 if kind == "qwen2a" and llamapy.engine().route == "conda-forge" else 32
-    # A GPU's does at any size, by more than a swap of the two sounds changes.
+    # In small batches, a GPU's rounding adds up over audio's 1,500 tokens, by more than a swap of two sounds.
     is_comparable = kind != "qwen2a" or not gpus()
-    for options in [{"n_ctx": 4096}, *[{"n_ctx": 4096, "n_batch": n_batch}] * is_comparable]:
+    for options in [{"n_ctx": 4096}, *[{"n_ctx": 4096, "n_batch": 32}] * is_comparable]:
         assert_close(fresh_logits(model, shown("a", given[0], "b", given[1], "c"), **options), expected, 0.01)
     swapped = fresh_logits(model, shown("a", given[1], "b", given[0], "c"), n_ctx=4096)
     assert np.abs(swapped - expected).max() > 0.015
