@@ -39,11 +39,10 @@ class TokenBudget:
                 return _evenly(replies, running, limits.n_ubatch, limits)
             return self._in_order(prompts, running, limits.n_ubatch, limits)
         counts = _evenly(replies, running, limits.n_ubatch - 1, limits)
-        budget = limits.n_prompt_step or limits.n_ubatch
+        budget, n_step = limits.n_prompt_step or limits.n_ubatch, max(limits.n_prompt_step, limits.n_ubatch)
         if any(state.n_generated for state in replies):
-            budget = limits.n_ubatch if limits.on_gpu else _CPU_SLICE
-        room = max(limits.n_prompt_step, limits.n_ubatch) - sum(counts.values())
-        return counts | self._in_order(prompts, running, min(budget, room), limits)
+            budget, n_step = limits.n_ubatch if limits.on_gpu else _CPU_SLICE, limits.n_ubatch
+        return counts | self._in_order(prompts, running, min(budget, n_step - sum(counts.values())), limits)
 
     def note(self, counts: Counts, running: Running) -> None:
         """Note that a batch with these counts is about to run."""
