@@ -42,6 +42,9 @@ from .step import (
 from .store.store import ConversationStore
 from .text_writer import TextWriter
 
+# What each open context with a `cache_dir` needs for its last flush, which a garbage cycle would free first.
+_kept_for_flush: dict[ResizableContext, Runner] = {}
+
 
 class GenerationLoop(Loop[RequestOutput | CommandOutput]):
     what = "context"
@@ -69,6 +72,8 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         self._writer = TextWriter()
         self._holds_text = hooks is None  # a hook may wait for the reader of its stream
         self._encodings = Encodings(encode, self.wake)
+        if store.has_disk:
+            _kept_for_flush[owner] = self._runner
         store.on_progress = self.wake
 
     def __del__(self) -> None:
@@ -125,6 +130,7 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         try:
             super().close()
         finally:
+            _kept_for_flush.pop(self._resizable, None)
             self._encodings.close()
             self._runner.drop_adapters()
             if self.drafter:

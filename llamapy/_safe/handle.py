@@ -37,7 +37,8 @@ class Handle(Unique, Generic[_T]):
     and a child holds its parent's, so no order of closing can free memory in use, and none needs a lock.
     Pass `self.pointer` straight to the call: in a local variable, a traceback could delay the free.
 
-    That the free is prompt relies on CPython, which collects an object as its last reference goes.
+    That the free is prompt relies on CPython, which collects an object as its last reference goes. In a
+    garbage cycle the memory is freed before any finalizer runs, so to those the handle counts as closed.
     """
 
     what: ClassVar[str]
@@ -65,7 +66,8 @@ class Handle(Unique, Generic[_T]):
                 turn.clean_up(release)
 
         # Held from a global, parents cannot join a child's garbage cycle and be finalized before it.
-        _allocations[key] = (weakref.ref(pointer, on_collected), *keep)
+        self._unfreed = weakref.ref(pointer, on_collected)
+        _allocations[key] = (self._unfreed, *keep)
         self._pointer = pointer
         self.turn = turn
         process.close_at_exit(self)
@@ -74,16 +76,16 @@ class Handle(Unique, Generic[_T]):
     def pointer(self) -> Pointer[_T]:
         """The native pointer. Raises `ClosedError`."""
         pointer = self._pointer
-        if pointer is None:
+        if pointer is None or self._unfreed() is None:
             process.raise_closed(self.what)
         return pointer
 
     @property
     def closed(self) -> bool:
-        return self._pointer is None
+        return self._pointer is None or self._unfreed() is None
 
     def check_open(self) -> None:
-        if self._pointer is None:
+        if self.closed:
             process.raise_closed(self.what)
 
     def share(self) -> Self:

@@ -63,6 +63,45 @@ def test_every_order_of_closing_and_dropping(path, adapter_paths):
     script(source, path, adapter_paths[0], 7)
 
 
+def test_a_finalizer_in_a_garbage_cycle_finds_freed_memory_closed(path):
+    """The collector frees a cycle's native memory first, and only then runs its finalizers."""
+    source = """
+        import gc
+        class Owner:
+            def __del__(self):
+                seen.append(self.context._loop._owner.batch.closed)  # which closing would write to
+                self.context.close()
+        owner, seen = Owner(), []
+        owner.context, owner.cycle = llamapy.Model(path).context(), owner
+        del owner
+        gc.collect()
+        assert seen == [True], seen
+    """
+    script(source, path)
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_a_context_in_a_garbage_cycle_still_writes_its_conversations(path, adapter_paths, tmp_path, sleeps):
+    source = f"""
+        import gc, os, shutil, time
+        from llamapy._safe.handle import live_allocations
+        model = llamapy.Model(path)
+        cycle = [model.context(cache_dir=sys.argv[2], adapters=[model.adapter(sys.argv[3])])]
+        cycle[0].generate([5] * 80, max_tokens=1)
+        if {sleeps}:
+            cycle[0].sleep()
+            shutil.rmtree(sys.argv[2])
+        cycle[0]._loop.join()
+        cycle.append(cycle)
+        del model, cycle
+        while live_allocations():
+            gc.collect()
+            time.sleep(0.01)
+        assert len(os.listdir(sys.argv[2])) == 1
+    """
+    script(source, path, tmp_path / "kept", adapter_paths[0], env={"MALLOC_PERTURB_": "165"}, timeout=200)
+
+
 def test_use_after_close(model, tmp_path):
     context, embedder = model.context(), model.embedder()
     sequence, stream = context.sequence().feed("a"), context.stream("a")
