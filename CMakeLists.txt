@@ -52,7 +52,7 @@ add_library(llamapy SHARED
   native/attention/attention.cpp native/attention/plan.cpp native/attention/task.cpp
   native/batch.cpp native/guard.cpp native/intercept.cpp native/kernels.cpp native/layout.cpp native/log.cpp
   native/lookup.cpp native/model.cpp native/nan_watch.cpp native/platform.cpp native/pool.cpp native/row.cpp
-  native/sampler.cpp native/worker.cpp "${table}")
+  native/sampler.cpp native/speed.cpp native/worker.cpp "${table}")
 include(native/attention/kernels.cmake)
 target_compile_features(llamapy PRIVATE cxx_std_17)
 target_include_directories(llamapy PRIVATE "${CMAKE_BINARY_DIR}")

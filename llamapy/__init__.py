@@ -7,20 +7,22 @@ from ._util import checkout as _checkout
 __path__ = _checkout.with_built_files(__path__)
 
 from ._api.adapter import Adapter
-from ._api.context import Context, ContextOptions
+from ._api.context import Context
 from ._api.devices import connect, serve
 from ._api.embedder import Embedder, EmbedderOptions
+from ._api.estimates import Estimate, estimate, estimate_all
 from ._api.inspection import FileInfo, TensorInfo, inspect
-from ._api.model import Model, ModelOptions, estimate
+from ._api.model import Model, ModelOptions
 from ._api.model_tools import convert, quantize
+from ._api.opening import ContextOptions
 from ._api.requests import GenerateOptions, Request
 from ._api.sequence import Sequence
 from ._api.store import StoredModel, pull, pull_adapter, stored_models
 from ._api.streams import AsyncStream, Stream
 from ._api.vocab import Vocab
 from ._loading.devices import devices
-from ._loading.placement import Placement
-from ._loop.results import Chunk, Completion, FinishReason, Logprob, Score, Timings, Usage
+from ._loading.placement_report import Placement
+from ._loop.results import CacheUsage, Chunk, Completion, FinishReason, Logprob, Score, Timings, Usage
 from ._prompt.formats.reply_format import ReplyFormat
 from ._prompt.messages import Message
 from ._prompt.prepare import Prompt
@@ -45,6 +47,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Adapter",
     "AsyncStream",
+    "CacheUsage",
     "Chunk",
     "ClosedError",
     "Completion",
@@ -57,6 +60,7 @@ __all__ = [
     "EmbedderOptions",
     "Engine",
     "Error",
+    "Estimate",
     "FileInfo",
     "FinishReason",
     "GenerateOptions",
@@ -90,6 +94,7 @@ __all__ = [
     "devices",
     "engine",
     "estimate",
+    "estimate_all",
     "inspect",
     "pull",
     "pull_adapter",

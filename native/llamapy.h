@@ -55,6 +55,9 @@ struct llamapy_memory {
 // What a context and its model allocate, or would without no_alloc. Returns the rows written.
 int32_t llamapy_measure(const struct llama_context * context, struct llamapy_memory * out, int32_t capacity);
 
+// The seconds that a device takes to multiply a large matrix by a vector, as a mean over about `seconds`.
+double llamapy_time_product(ggml_backend_dev_t device, double seconds);
+
 // ---- Sampling
 
 struct llamapy_sampling {

@@ -3,11 +3,13 @@ import itertools
 import os
 import re
 import signal
+import threading
 
 import pytest
 from generated import mtp_models, tiny_models, tiny_projectors
 from helpers import EMBEDDING_MODEL, LANGUAGE_MODEL, RERANK_MODEL, Worker, gpus, run
 from hypothesis import HealthCheck, settings
+from stand_in_hub import Hub
 
 import llamapy
 from llamapy._util import host
@@ -200,3 +202,12 @@ def with_memory(tmp_path_factory):
     )
     run("cc", "-shared", "-fPIC", "-o", folder / "small.so", folder / "small.c")
     return lambda mib: {"LD_PRELOAD": str(folder / "small.so"), "MIB": str(mib)}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path / "home") as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        yield hub
+        hub.stopping.set()
+        hub.shutdown()

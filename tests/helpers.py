@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import time
+from contextlib import contextmanager
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import numpy as np
 import psutil
 
 import llamapy
+from llamapy._safe.workers import _connected
 
 ROOT = Path(__file__).resolve().parent.parent
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -243,3 +245,16 @@ class Worker:
     def stop(self):
         self.process.kill()
         self.process.communicate()
+
+
+@contextmanager
+def workers(*environments):
+    """Start a worker in each environment, by default two plain ones, and give their devices."""
+    started = [Worker(env=env) for env in environments or (None, None)]
+    try:
+        yield [llamapy.connect(worker.address)[0] for worker in started]
+    finally:
+        gc.collect()  # a model that outlived its worker would end the process
+        for worker in started:
+            _connected.pop(worker.address, None)
+            worker.stop()

@@ -14,11 +14,11 @@ import sys
 import tempfile
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from helpers import ROOT, assert_close, fresh_logits, noise, shown, user, wait_until
+from helpers import ROOT, assert_close, fresh_logits, gpus, noise, shown, user, wait_until, workers
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -109,6 +109,7 @@ generating = mostly(plain, constrained)
 class Machine(RuleBasedStateMachine):
     folder: Path
     threads = 0
+    pair = None  # two devices, for replicas
     counts = Counter()
 
     def __init__(self):
@@ -152,9 +153,15 @@ class Machine(RuleBasedStateMachine):
         self.judges.clear()
         wait_until(lambda: not live_allocations() or (gc.collect() and False))
 
-    @initialize(architecture=st.sampled_from(ARCHITECTURES[:-1]), flash_attn=st.sampled_from(["auto", False]))
-    def start(self, architecture, flash_attn):
-        self.held["model"].append(model := self.open(architecture))
+    @initialize(
+        architecture=st.sampled_from(ARCHITECTURES[:-1]),
+        flash_attn=st.sampled_from(["auto", False]),
+        copies=picks,
+    )
+    def start(self, architecture, flash_attn, copies):
+        replicas = {"devices": self.pair, "replicas": 2} if self.pair and copies == 2 else {}
+        self.counts.update(["replicated"] * bool(replicas))
+        self.held["model"].append(model := self.open(architecture, **replicas))
         self.held["context"].append(
             context := model.context(n_ubatch=32, cache_dir=FOLDER, flash_attn=flash_attn)
         )
@@ -221,7 +228,9 @@ class Machine(RuleBasedStateMachine):
     def crowd(self, pick, count):
         def unrelated(context):
             list(context.generate_many([[9 + n] * 70 for n in range(count)], max_tokens=3))
-            self.counts.update(["divided"] * (1 < context._loop._runner.limits.n_streams < context.n_seq_max))
+            self.counts.update(
+                ["divided"] * (1 < context._loops[0]._runner.limits.n_streams < context.n_seq_max)
+            )
 
         self.act("crowd", "context", pick, unrelated)
 
@@ -363,6 +372,16 @@ class Machine(RuleBasedStateMachine):
         gc.collect(1)
 
 
+@contextmanager
+def two_devices():
+    """Two GPUs, or else two workers, or else none."""
+    if len(gpus()) > 1 or "RPC" not in llamapy.engine().backends:
+        yield gpus()[:2] if len(gpus()) > 1 else None
+        return
+    with workers() as devices:
+        yield devices
+
+
 def main(steps, threads=0):
     sys.path.append(str(ROOT / "scripts"))
     from generated import tiny_models, tiny_projectors
@@ -383,7 +402,7 @@ def main(steps, threads=0):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, two_devices() as Machine.pair:
         Machine.folder, Machine.threads = Path(name), threads
         os.chdir(name)
         tiny_models.write(Machine.folder / "long_rope", n_ctx=1024, long_rope=256)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import deque
 
 from llamapy._loop.cache.edits import Copy, Restore, Rewind, Save, Scrub, Trim
 from llamapy._loop.commands import Command, Flush, SetAdapters, Sleep
@@ -150,7 +151,7 @@ class Simulation:
 
     def __init__(self, limits, longest_burst=32, cache_ram=0, folder=None):
         self.engine, self.longest_burst = Engine(limits), longest_burst
-        self.disk_jobs = []
+        self.disk_jobs, self.answers = [], deque()
         self.store = ConversationStore(limits, HostBudget(cache_ram), folder, self.disk_jobs.append)
         self.scheduler = Scheduler(limits, self.store)
         self.adapters, self.has_memory, self.is_asleep = "", True, False
@@ -194,7 +195,8 @@ class Simulation:
     def step(self, mishap=""):
         """Take steps until one is a batch or a wait, and return that. `mishap` befalls the first it can."""
         for _ in range(1000):
-            for request, found in self.store.take_found():
+            while self.answers:
+                request, found = self.answers.popleft()
                 self.scheduler.add_from_disk(request, found)
             step = self.scheduler.schedule()
             self.cached |= self.scheduler.take_started()
@@ -214,7 +216,7 @@ class Simulation:
             case EditStep(edits):
                 self.scheduler.cache.update(edits, self.engine.edit(edits, mishap == "refusal"))
             case LookUpStep():
-                self.store.look_up(step, self.adapters)
+                self.store.look_up(step, self.adapters, self.answers)
             case GrowStep(n_cells) if self.has_memory:
                 self._move(min(max(n_cells, 2 * self.engine.limits.n_ctx), self.engine.limits.n_ctx_limit))
             case GrowStep():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._loop.generation import GenerationLoop
 from .._loop.outputs import GenerationOutput
+from .._loop.replicas.router import Requests
 from .._loop.requests import GenerateRequest, Logits, Pin
 from .._prompt.encoder import Encoder
 from .._prompt.prepare import Prompt, Room, prepare
@@ -20,9 +20,7 @@ from .requests import GenerateOptions
 class RequestBuilder:
     """Runs on the caller's thread, so that a mistake is raised there before anything is queued."""
 
-    def __init__(
-        self, loop: GenerationLoop, encoder: Encoder, metadata: Mapping[str, str], shifts: bool
-    ) -> None:
+    def __init__(self, loop: Requests, encoder: Encoder, metadata: Mapping[str, str], shifts: bool) -> None:
         self.loop, self.encoder = loop, encoder
         self._sampling, self._shifts = stated_defaults(metadata), shifts
 

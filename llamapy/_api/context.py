@@ -1,33 +1,28 @@
 """A context: one cache over a model's weights, and the calls that generate with it."""
 
 import threading
-from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Mapping, Sized
 from functools import cache, partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 from typing_extensions import Unpack
 
-from .._loop.cache.limits import limits_of
-from .._loop.commands import Flush, SetAdapters, Sleep
-from .._loop.generation import GenerationLoop
-from .._loop.outputs import EvaluationOutput, GenerationOutput
-from .._loop.requests import EvaluateRequest
-from .._loop.results import Completion, Score
-from .._loop.store.opening import open_store
-from .._loop.store.options import StorageOptions
+from .._loop.commands import SetAdapters
+from .._loop.outputs import GenerationOutput
+from .._loop.replicas.control import Control
+from .._loop.replicas.router import Requests, Router
+from .._loop.results import CacheUsage, Completion, Score
 from .._prompt.chat import Chat
 from .._prompt.prepare import Prompt, Tokens, read, read_choices
-from .._safe.context import Memory, with_more
-from .._safe.context_params import CacheOptions, warn_if_past_training
-from .._safe.hooks import Hook, Hooks
-from .._safe.state_key import StateKey
+from .._safe.context import Memory, summed, with_more
 from .._util.files import StrPath
-from .._util.options import Option, options_of, rows, takes
+from .._util.options import rows, takes
 from . import many, scoring, sequence
 from .adapter import Adapter, Adapters, handles_of, scales_of
 from .builder import RequestBuilder
 from .closing import Closing
-from .draft import LoadedModel, open_with_drafter
+from .draft import LoadedModel
+from .opening import ContextOptions, open_loops
 from .requests import GenerateOptions, OtherOptions, Request
 from .sequence_files import SequenceFiles
 from .streams import AsyncStream, Stream
@@ -38,38 +33,11 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-@options_of("model.context")
-class ContextOptions(CacheOptions, StorageOptions, total=False):
-    """The keyword arguments of `Model.context`."""
-
-    context_shift: Annotated[
-        bool,
-        Option(False, "When a request outgrows the context, drop its oldest turns, not its system prompt."),
-    ]
-    adapters: Annotated[
-        Mapping[Adapter, float] | Sequence[Adapter] | None,
-        Option(None, "LoRA adapters, with or without scales."),
-    ]
-    draft: Annotated[
-        Literal["auto", "lookup", "mtp"] | LoadedModel | None,
-        Option(
-            "auto",
-            "Speculative decoding: from earlier text, the MTP layers, or a small Model. None is off.",
-        ),
-    ]
-    hooks: Annotated[
-        Mapping[str, Hook] | None,
-        Option(
-            None, "Patterns such as l_out-*, and functions to call with each such tensor's name and values."
-        ),
-    ]
-
-
 class Context(Closing):
     """Generates and scores over one cache.
 
     It comes from `Model.context`. Calls from any threads and tasks are batched together, and reuse cached
-    prefixes.
+    prefixes. On a model with replicas it has a cache on each, and its sizes are those of one.
 
     Every method raises `ClosedError` once the context is closed, even in mid-call.
     """
@@ -77,28 +45,9 @@ class Context(Closing):
     def __init__(self, parent: LoadedModel, options: ContextOptions) -> None:
         model, encoder = parent._handle, parent._encoder
         scales = scales_of(options["adapters"], model.identity)
-        hooks = Hooks(options["hooks"]) if options["hooks"] else None
-        owner, drafter = open_with_drafter(parent, options, hooks, options["draft"])
-        try:
-            warn_if_past_training(model, options, owner.length_limit)
-            projector = encoder.projection.projector if encoder.projection else None
-            key = StateKey(model, options, owner.handle.flash_attn, owner.length_limit, projector)
-            store = open_store(options, limits_of(owner), key.for_cache)
-        except BaseException:
-            owner.close()
-            if drafter:
-                drafter.close()
-            raise
-        self._loop = GenerationLoop(
-            owner,
-            store,
-            options["checkpoint_ram"],
-            encoder.vocab,
-            options["n_threads"],
-            hooks,
-            drafter,
-            encoder.embeddings,
-        )
+        self._loops, store, key = open_loops(parent, options)
+        self._loop: Requests = Router(self._loops) if len(self._loops) > 1 else self._loops[0]
+        self._control = Control(self._loops, store)
         self._parent: LoadedModel | None = parent
         self._encoder = encoder
         self._builder = RequestBuilder(self._loop, encoder, model.metadata, options["context_shift"])
@@ -107,10 +56,6 @@ class Context(Closing):
         self._adapters: dict[Adapter, float] = {}
         self._changing_adapters = threading.RLock()
         try:
-            if hooks:
-                self._loop.complete(EvaluationOutput(EvaluateRequest(tokens=[0], cache_prompt=False)))
-                hooks.check_patterns()
-                hooks.enabled = True
             if scales:
                 self.set_adapters(scales)
         except BaseException:
@@ -133,7 +78,7 @@ class Context(Closing):
 
         It may have yet to grow to that.
         """
-        return self._loop.n_ctx
+        return self._loops[0].n_ctx
 
     @property
     def max_length(self) -> int:
@@ -142,11 +87,11 @@ class Context(Closing):
 
     def reachable_length(self) -> int:
         """Measure how much of `max_length` the memory that is free now would let a request have."""
-        return self._loop.reachable_length()
+        return min(loop.reachable_length() for loop in self._loops)
 
     @property
     def n_seq_max(self) -> int:
-        return self._loop.n_seq_max
+        return self._loops[0].n_seq_max
 
     @property
     def n_batch(self) -> int:
@@ -169,15 +114,17 @@ class Context(Closing):
     @property
     def memory(self) -> dict[str, Memory]:
         """What is held on each device now. Other contexts share the weights and the projector."""
-        handle, projection = self._loop.context, self._encoder.projection
-        memory = {
-            name: Memory(held.weights) if handle.closed else held for name, held in handle.memory.items()
-        }
-        for name, more in self._loop.drafter.memory.items() if self._loop.drafter else ():
-            memory = with_more(memory, name, more)
+        memory, projection = summed(loop.memory for loop in self._loops), self._encoder.projection
         if projection:
             return with_more(memory, projection.projector.device, projection.projector.memory)
         return memory
+
+    @property
+    def cache_usage(self) -> CacheUsage:
+        """How full the cache is, and how often conversations have had to leave it."""
+        each = [loop.usage for loop in self._loops]
+        tokens, capacity = sum(usage.tokens for usage in each), sum(usage.capacity for usage in each)
+        return CacheUsage(tokens, capacity, sum(usage.evictions for usage in each), each[0].stored_bytes)
 
     @property
     def adapters(self) -> dict[Adapter, float]:
@@ -185,7 +132,7 @@ class Context(Closing):
 
     @property
     def closed(self) -> bool:
-        return self._loop.closed
+        return self._loops[0].closed
 
     @overload
     def generate(
@@ -348,20 +295,20 @@ class Context(Closing):
         Raises `StateError`, `ContextFullError` and `OSError`, and then leaves the context as it was.
         """
         self._loop.check_open()
-        return sequence.Sequence(self._builder, self._files, self._files.read(path))
+        return sequence.Sequence(self._loop.together(), self._builder, self._files, self._files.read(path))
 
     def sequence(self) -> sequence.Sequence:
         """Open a new empty sequence, to feed, fork, rewind and save."""
         self._loop.check_open()
-        return sequence.Sequence(self._builder, self._files)
+        return sequence.Sequence(self._loop.together(), self._builder, self._files)
 
     def set_adapters(self, adapters: Adapters) -> None:
         """Use these adapters, or none. Waits for earlier requests to end, and evicts their conversations."""
         scales = scales_of(adapters, self._weights)
-        handles = handles_of(scales)
-        name = " ".join(sorted(f"{handle.fingerprint}*{scale}" for handle, scale in handles.items()))
+        handles = [handles_of(scales, number) for number in range(len(self._loops))]
+        name = " ".join(sorted(f"{handle.fingerprint}*{scale}" for handle, scale in handles[0].items()))
         with self._changing_adapters:
-            self._loop.carry_out(SetAdapters(handles, name))
+            self._control.set_adapters([SetAdapters(each, name) for each in handles])
             self._adapters = scales
 
     def sleep(self) -> None:
@@ -370,7 +317,7 @@ class Context(Closing):
         The conversations move to host memory, and the next request wakes the context. Either raises
         `DeviceError` if the memory is not free, and then nothing is lost.
         """
-        self._loop.carry_out(Sleep())
+        self._control.sleep()
 
     def flush(self) -> None:
         """Write the conversations to any `cache_dir`, and wait for that, but for no running request.
@@ -378,11 +325,12 @@ class Context(Closing):
         They are written anyway when they are evicted, and on `sleep` and `close`. This guards against a
         crash.
         """
-        self._loop.carry_out(Flush())
+        self._control.flush()
 
     def close(self) -> None:
         """Stop all requests, write the conversations to any `cache_dir`, and free the cache."""
-        self._loop.close()
+        self._control.close()
         self._parent = None  # or a closed context would keep the weights
         self._adapters = {}
-        self._loop.context.turn.wait_for_cleanups()
+        for loop in self._loops:
+            loop.context.turn.wait_for_cleanups()

@@ -25,26 +25,32 @@ _PADDING = 256  # tokens. The models of one family pad one vocabulary to differe
 class LoadedModel(Closing):
     """The part of a `Model` that its contexts use, and those that it drafts for."""
 
-    _handle: ModelHandle
+    _replicas: list[ModelHandle]
     _encoder: Encoder
 
+    @property
+    def _handle(self) -> ModelHandle:
+        """The first copy of the weights, which speaks for all."""
+        return self._replicas[0]
 
-def asked_draft(draft: Any, has_hooks: bool) -> AskedDraft:
-    """Read the `draft` option. A hook would see the drafted tokens too, so it gets none unasked."""
+
+def asked_draft(draft: Any, has_hooks: bool, replica: int) -> AskedDraft:
+    """Read `draft` for a replica. A hook would see the drafted tokens too, so it gets none unasked."""
     if isinstance(draft, LoadedModel):
-        return draft._handle
+        return draft._replicas[replica % len(draft._replicas)]
     asked: AskedDraft = None if draft == "auto" and has_hooks else draft
     return asked
 
 
 def open_with_drafter(
-    parent: LoadedModel, options: CacheOptions, hooks: Hooks | None, draft: Any
+    parent: LoadedModel, replica: int, options: CacheOptions, hooks: Hooks | None, draft: Any
 ) -> tuple[ResizableContext, Drafter | None]:
-    """Open a context and its drafter.
+    """Open a replica's context and its drafter.
 
     Under "auto", a draft that cannot be had is left out. Raises `ValueError` and `DeviceError`.
     """
-    model, vocab, asked = parent._handle, parent._encoder.vocab, asked_draft(draft, hooks is not None)
+    model, vocab = parent._replicas[replica], parent._encoder.vocab
+    asked = asked_draft(draft, hooks is not None, replica)
     model.check_open()
     if isinstance(draft, LoadedModel):
         draft._handle.check_open()

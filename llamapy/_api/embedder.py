@@ -8,12 +8,15 @@ import numpy as np
 
 from .._loading.measuring import open_context
 from .._loading.progress import ProgressOption, reporting
-from .._loop.embedding import EmbeddingLoop, EmbeddingOutput, EmbedRequest, Vectors
+from .._loop.embedding import EmbeddingLoop, EmbedRequest, Vectors
+from .._loop.loop import close_together
+from .._loop.replicas.spreading import OnProgress, Spreader
 from .._prompt.passages import Passages, PromptedPairs
 from .._safe import context_params
 from .._safe.context_params import ComputeOptions, Pooling
 from .._safe.model import ModelHandle
 from .._safe.threads import background
+from .._safe.threads.background import ProgressCallback
 from .._safe.tokenizer.token_types import token_types_of
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import Error
@@ -59,7 +62,8 @@ class Embedder(Closing):
     Its methods raise `ContextFullError` for a text that is too long, and `ClosedError`.
     """
 
-    def __init__(self, model: ModelHandle, vocab: VocabHandle, options: EmbedderOptions) -> None:
+    def __init__(self, replicas: list[ModelHandle], vocab: VocabHandle, options: EmbedderOptions) -> None:
+        model = replicas[0]
         self.pooling = context_params.pooling(model, options["pooling"])
         self.n_ctx = context_params.embedding_length(model, options["n_ctx"])
         self.dim = model.n_cls_out if self.pooling == "rank" else model.n_embd_out
@@ -69,11 +73,19 @@ class Embedder(Closing):
         self._prompted = PromptedPairs(vocab, template, self.n_ctx, cut_at) if template else None
         self._truncates = options["truncate"]
         types = token_types_of(model.file) if self.pooling == "rank" else None
-        adapters = handles_of(scales_of(options["adapters"], model.identity))
-        handle = open_context(model, context_params.for_embedding(model, options, self.pooling, self.n_ctx))
-        handle.set_adapters(adapters)
-        self._loop = EmbeddingLoop(handle, types, options["n_threads"])
-        self.flash_attn = handle.flash_attn
+        scales = scales_of(options["adapters"], model.identity)
+        self._loops: list[EmbeddingLoop] = []
+        try:
+            for number, each in enumerate(replicas):
+                adapters = handles_of(scales, number)
+                params = context_params.for_embedding(each, options, self.pooling, self.n_ctx)
+                self._loops.append(EmbeddingLoop(open_context(each, params), types, options["n_threads"]))
+                self._loops[-1].context.set_adapters(adapters)
+        except BaseException:
+            self.close()
+            raise
+        self._loop, self._spreader = self._loops[0], Spreader(self._loops, self.dim)
+        self.flash_attn = self._loop.context.flash_attn
 
     def __repr__(self) -> str:
         return f"<llamapy.Embedder {self.pooling}, dim={self.dim}>"
@@ -166,18 +178,18 @@ class Embedder(Closing):
 
     def _run(self, request: EmbedRequest, progress: ProgressOption) -> Vectors:
         with reporting(progress, "Embedding") as report:
-            output = EmbeddingOutput(request, self.dim, reports=report is not None)
-            self._loop.complete(output, partial(background.report, report))
-        return _finite(output.vectors)
+            return _finite(self._spreader.run(request, _passing_on(report)))
 
     async def _arun(self, request: EmbedRequest, progress: ProgressOption) -> Vectors:
         with reporting(progress, "Embedding") as report:
-            output = EmbeddingOutput(request, self.dim, reports=report is not None)
-            await self._loop.acomplete(output, partial(background.report, report))
-        return _finite(output.vectors)
+            return _finite(await self._spreader.arun(request, _passing_on(report)))
 
     def close(self) -> None:
-        self._loop.close()
+        close_together(self._loops)
+
+
+def _passing_on(report: ProgressCallback | None) -> OnProgress:
+    return None if report is None else partial(background.report, report)
 
 
 def _finite(vectors: Vectors) -> Vectors:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._loading import hub_names
+from .._loading.hub_names import Preview
 from .._safe.gguf_file import GgufFile
-from .._util.files import StrPath, user_path
+from .._util.files import StrPath
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class TensorInfo:
 class FileInfo:
     """Describes a GGUF file. `kind` is "model", "adapter", "mmproj" or "imatrix".
 
-    `metadata` leaves out arrays, such as the tokens.
+    `metadata` leaves out arrays, such as the tokens. The `path` of a file that is only on the hub is its
+    repository and its name there.
     """
 
     path: Path
@@ -36,10 +40,32 @@ class FileInfo:
     tensors: Mapping[str, TensorInfo] = field(repr=False)
 
 
-def inspect(path: StrPath) -> FileInfo:
-    """Describe a GGUF file, with its fellow shards. Raises `FileNotFoundError` and `LoadError`."""
-    file = GgufFile(user_path(path))
+def inspect(path: StrPath, quant: str | None = None, *, revision: str | None = None) -> FileInfo:
+    """Describe a GGUF file, with its fellow shards. Of a name on the hub, only the headers are fetched.
+
+    Raises `FileNotFoundError` and `LoadError`.
+    """
+    with previews_of(path, quant, revision) as previews:
+        preview = next(previews)
+        return info_of(GgufFile(preview.path), preview.label)
+
+
+def previews_of(
+    source: StrPath,
+    quant: str | None,
+    revision: str | None,
+    every: bool = False,
+    finds_projector: bool = False,
+) -> AbstractContextManager[Iterator[Preview]]:
+    if file := hub_names.local_file(source, quant, revision):
+        return nullcontext(iter([Preview(file, None, file, hub_names.quant_of(file.name))]))
+    from .._loading.previews import previewing  # slow to import
+
+    return previewing(source, quant, revision, every, finds_projector)
+
+
+def info_of(file: GgufFile, label: Path) -> FileInfo:
     metadata = file.metadata
     tensors = {name: TensorInfo(each.type_name, each.shape, each.size) for name, each in file.tensors.items()}
     kind, architecture = metadata.get("general.type", "model"), metadata.get("general.architecture", "")
-    return FileInfo(file.paths[0], str(kind), str(architecture), metadata, tensors)
+    return FileInfo(label.with_name(file.paths[0].name), str(kind), str(architecture), metadata, tensors)

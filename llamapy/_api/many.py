@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from typing import Any, TypeVar
 
-from .._loop.generation import GenerationLoop
 from .._loop.outputs import GenerationOutput, RequestOutput
+from .._loop.replicas.router import Requests
 from .._loop.results import Completion
 from .._safe import process
 from .._safe.threads import waiting
@@ -25,13 +25,13 @@ _BUFFERED = 64  # results per place that may wait behind a slow one
 
 
 def in_order(
-    loop: GenerationLoop, items: Iterable[_I], prepare: Callable[[_I], _O], past_refusals: bool = False
+    loop: Requests, items: Iterable[_I], prepare: Callable[[_I], _O], past_refusals: bool = False
 ) -> Generator[_O | Exception, None, None]:
     """Yield each item's finished output, or the exception with which it was refused.
 
     No item is read after a refused one, unless `past_refusals`. An error in `items` is raised in its turn.
     """
-    places = loop.n_seq_max
+    places = loop.n_places
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
     window: deque[_O | Exception] = deque()
     unread, n_unfinished = iter(items), 0
@@ -78,7 +78,7 @@ def in_order(
 
 
 def completions(
-    loop: GenerationLoop,
+    loop: Requests,
     items: Iterable[_I],
     prepare: Callable[[_I], GenerationOutput],
     return_exceptions: bool,

@@ -1,8 +1,10 @@
-"""A model: one copy of the weights, and the parent of contexts, embedders and adapters."""
+"""A model: its weights, and the parent of contexts, embedders and adapters."""
 
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
@@ -10,8 +12,9 @@ from typing import Annotated, Any, Literal
 from typing_extensions import Self, Unpack
 
 from .._loading import hub_names
-from .._loading.placement import Placement, expert_devices, warn_of_unused_gpu
-from .._loading.plan import MemoryPlan, PlannedContext, WeightOptions
+from .._loading.placement import is_fitted, warn_of_unused_gpu
+from .._loading.placement_report import Placement, joined, placement_of, warn_of_cpu_layers
+from .._loading.plan import PlannedContext, WeightOptions, plan_replicas
 from .._loading.progress import ProgressOption, reporting
 from .._prompt.chat import Chat
 from .._prompt.encoder import Encoder
@@ -22,9 +25,9 @@ from .._prompt.messages import Message
 from .._prompt.reply_spec import ChatOptions
 from .._prompt.template import template_source
 from .._prompt.tools import Tool
-from .._safe.context import Memory
 from .._safe.context_params import generates
 from .._safe.gguf_file import GgufFile
+from .._safe.handle import close_all
 from .._safe.model import ModelHandle
 from .._safe.projector import ProjectorError, ProjectorHandle, has_mtmd
 from .._safe.sampler import all_defaults
@@ -32,12 +35,15 @@ from .._safe.spans import Modality, for_users
 from .._safe.threads import background
 from .._safe.threads.background import Task
 from .._safe.tokenizer.vocab import VocabHandle
+from .._util.errors import NeedsConversionError
 from .._util.files import StrPath, user_path
-from .._util.options import Option, declared, options_of, resolve, takes
+from .._util.options import Option, options_of, resolve, takes
 from .adapter import Adapter
-from .context import Context, ContextOptions
+from .context import Context
 from .draft import LoadedModel, asked_draft
 from .embedder import Embedder, EmbedderOptions
+from .inspection import previews_of
+from .opening import ContextOptions
 from .store import pull_adapter
 from .vocab import Vocab
 
@@ -54,10 +60,6 @@ class ModelOptions(WeightOptions, total=False):
     ]
 
 
-class _EstimateOptions(ModelOptions, ContextOptions, total=False):
-    pass
-
-
 class Model(LoadedModel):
     """The weights of a GGUF file, or of the shards that it is one of.
 
@@ -69,19 +71,16 @@ class Model(LoadedModel):
     def __init__(self, path: StrPath, *, progress: ProgressOption = None, **options: Unpack[ModelOptions]):
         checked, file = resolve(ModelOptions, options), GgufFile(user_path(path))
         template = template_source(checked["chat_template"])
-        planned = _planned_context(checked["fit_ctx"], {})
         warn_of_unused_gpu(checked)
         with reporting(progress, "Loading", _QUICK) as report:
-            handle, vocab, projection = background.run(
-                lambda task: _load(MemoryPlan(file, checked, planned), checked, task), report
-            )
-        self._handle = handle
+            handles, vocab, projection = background.run(partial(_load, file, checked), report)
+        self._replicas, handle = handles, handles[0]
         self._encoder = Encoder(vocab, handle.metadata, template, projection)
 
         self.path: Path = file.paths[0]
         self.metadata: Mapping[str, str] = MappingProxyType(handle.metadata)
         self.vocab = Vocab(handle, self._encoder.vocab)
-        self.placement = _placement(handle, projection)
+        self.placement = _placement(handles, projection)
         self.modalities: tuple[Literal["text"] | Modality, ...] = (
             "text",
             *(projection.projector.modalities if projection else ()),
@@ -97,6 +96,8 @@ class Model(LoadedModel):
         self.is_recurrent, self.is_hybrid = handle.is_recurrent, handle.is_hybrid
         self.is_diffusion, self.labels = handle.is_diffusion, handle.labels
         self.generates = generates(handle)
+        if not checked["vocab_only"] and is_fitted(checked):
+            warn_of_cpu_layers(self.placement, not (checked["n_cpu_moe"] or checked["tensor_overrides"]))
 
     @classmethod
     @takes(ModelOptions)
@@ -113,11 +114,18 @@ class Model(LoadedModel):
 
         A repository is "user/repo", "user/repo:QUANT" or its URL. Among GGUF files, `quant` picks by name, by
         default Q4_K_M. Llama, SmolVLM and BERT safetensors are converted to `quant`, by default "f16", once,
-        and cached. A projector is loaded too, unless `mmproj` is given. Raises as `Model` does.
+        and cached. A projector is loaded too, unless `mmproj` is given. With `vocab_only`, only a GGUF
+        file's header is fetched. Raises as `Model` does.
         """
         checked = resolve(ModelOptions, options)  # before a long download
         if file := hub_names.local_file(repo_or_folder, quant, revision):
             return cls(file, progress=progress, **options)
+        if checked["vocab_only"]:
+            with suppress(NeedsConversionError), previews_of(repo_or_folder, quant, revision) as previews:
+                preview = next(previews)
+                vocabulary = cls(preview.path, **options)
+                vocabulary.path = preview.label
+                return vocabulary
         from .._loading import hub  # slow to import
 
         def open_files(path: Path, projector: Path | None) -> Any:
@@ -190,7 +198,7 @@ class Model(LoadedModel):
         source = template_source(resolve(ModelOptions, {"chat_template": template})["chat_template"])
         other, encoder = object.__new__(type(self)), self._encoder
         vars(other).update(vars(self))
-        other._handle = self._handle.share()
+        other._replicas = [handle.share() for handle in self._replicas]
         other._encoder = Encoder(encoder.vocab, self.metadata, source, encoder.projection)
         other.vocab, other.chat_template = Vocab(other._handle, encoder.vocab), other._encoder.source
         return other
@@ -203,7 +211,7 @@ class Model(LoadedModel):
     @takes(EmbedderOptions)
     def embedder(self, **options: Unpack[EmbedderOptions]) -> Embedder:
         """Open a new embedder, or reranker, over these weights. Raises `DeviceError` if it does not fit."""
-        return Embedder(self._handle, self._encoder.vocab, resolve(EmbedderOptions, options))
+        return Embedder(self._replicas, self._encoder.vocab, resolve(EmbedderOptions, options))
 
     def adapter(
         self, path: StrPath, *, revision: str | None = None, progress: ProgressOption = True
@@ -213,52 +221,43 @@ class Model(LoadedModel):
         One from PEFT is converted once, and cached. Raises `FileNotFoundError` and `LoadError`.
         """
         self._handle.check_open()
-        return Adapter(self._handle, pull_adapter(path, self.path, revision=revision, progress=progress))
+        return Adapter(self._replicas, pull_adapter(path, self.path, revision=revision, progress=progress))
 
     def close(self) -> None:
         """Give up this reference. The weights are freed once their contexts and adapters are closed too."""
-        self._handle.close()
-        self._handle.turn.wait_for_cleanups()
+        close_all(self._replicas)
 
 
-def _planned_context(fit_ctx: int | Mapping[str, Any] | None, given: Mapping[str, Any]) -> PlannedContext:
-    """Return the context with the options `given`, and over them those that `fit_ctx` names."""
+def planned_context(options: ModelOptions | None, given: Mapping[str, Any], replica: int) -> PlannedContext:
+    """Return a replica's context, with the options `given`, and over them any that `fit_ctx` names."""
+    fit_ctx = options and options["fit_ctx"]
     fitted = fit_ctx if isinstance(fit_ctx, Mapping) else {"n_ctx": fit_ctx} if fit_ctx else {}
-    options = resolve(ContextOptions, {**given, **fitted})
-    return PlannedContext(options, asked_draft(options["draft"], bool(options["hooks"])))
+    checked = resolve(ContextOptions, {**given, **fitted})
+    return PlannedContext(checked, asked_draft(checked["draft"], bool(checked["hooks"]), replica))
 
 
 def _load(
-    plan: MemoryPlan, options: ModelOptions, task: Task
-) -> tuple[ModelHandle, VocabHandle, Projection | None]:
-    plan.fit_host_memory()
-    handle, projector = ModelHandle(plan.file, plan.layout, options, task), plan.projector
+    file: GgufFile, options: ModelOptions, task: Task
+) -> tuple[list[ModelHandle], VocabHandle, Projection | None]:
+    """Load every copy of the weights, and one projector. If any of that fails, all are freed."""
+    plans, handles = plan_replicas(file, options, partial(planned_context, options, {})), list[ModelHandle]()
     try:
-        vocab = VocabHandle(handle)
-        projection = Projection(ProjectorHandle(handle, projector, options)) if projector else None
+        for number, plan in enumerate(plans):
+            plan.fit_host_memory()
+            handles.append(ModelHandle(file, plan.layout, options, task.part(number, len(plans))))
+        first, projector = handles[0], plans[0].projector
+        vocab = VocabHandle(first)
+        projection = Projection(ProjectorHandle(first, projector, options)) if projector else None
         if projection:
             projection.check(vocab, options["image_max_tokens"])
     except BaseException:
-        handle.close()
+        close_all(handles)
         raise
-    return handle, vocab, projection
+    for handle in handles:
+        handle.image_batch = first.image_batch
+    return handles, vocab, projection
 
 
-def _placement(handle: ModelHandle, projection: Projection | None) -> Placement:
-    if not projection:
-        return Placement(handle.layer_devices, handle.device_bytes, None, expert_devices(handle))
-    device, size = projection.projector.device, projection.projector.memory.weights
-    sizes = handle.device_bytes | {device: handle.device_bytes.get(device, 0) + size}
-    return Placement(handle.layer_devices, sizes, device, expert_devices(handle))
-
-
-@takes(_EstimateOptions)
-def estimate(path: StrPath, **options: Unpack[_EstimateOptions]) -> dict[str, Memory]:
-    """Estimate the bytes that a model and one context would take on each device, without loading the weights.
-
-    Takes the options of both. Raises as `Model` does.
-    """
-    checked, file = resolve(_EstimateOptions, options), GgufFile(user_path(path))
-    of_context = {name: value for name, value in options.items() if name in declared(ContextOptions)}
-    planned, measured = _planned_context(checked["fit_ctx"], of_context), _planned_context(None, of_context)
-    return background.run(lambda _task: MemoryPlan(file, checked, planned).memory(measured))
+def _placement(handles: list[ModelHandle], projection: Projection | None) -> Placement:
+    projector = (projection.projector.device, projection.projector.memory.weights) if projection else None
+    return joined([placement_of(handles[0], projector), *(placement_of(each, None) for each in handles[1:])])

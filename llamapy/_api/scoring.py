@@ -6,8 +6,8 @@ from contextlib import closing
 
 import numpy as np
 
-from .._loop.generation import GenerationLoop
 from .._loop.outputs import EvaluationOutput, ScoreOutput
+from .._loop.replicas.router import Requests
 from .._loop.requests import EvaluateRequest, Pin, ScoreRequest
 from .._loop.results import Logprob, Score
 from .._loop.sampling import scored
@@ -21,7 +21,7 @@ def score_of(tokens: list[int], found: list[Logprob], top: int) -> Score:
     return Score(tokens, logprobs, [each.top for each in found] if top else None)
 
 
-def output_for(loop: GenerationLoop, tokens: list[int], top: int) -> ScoreOutput:
+def output_for(loop: Requests, tokens: list[int], top: int) -> ScoreOutput:
     if len(tokens) < 2:
         raise ValueError(f"scoring needs at least 2 tokens, and the text has {len(tokens)}")
     if min(tokens) < 0:
@@ -30,7 +30,7 @@ def output_for(loop: GenerationLoop, tokens: list[int], top: int) -> ScoreOutput
     return ScoreOutput(ScoreRequest(tokens=tokens[:-1], targets=tokens[1:], n_top=integer("top", top)))
 
 
-def score_choices(loop: GenerationLoop, prompt: list[int], choices: list[list[int]], top: int) -> list[Score]:
+def score_choices(loop: Requests, prompt: list[int], choices: list[list[int]], top: int) -> list[Score]:
     """Score each choice.
 
     The prompt's own logits score each choice's first token. The rest start from the cached prompt.
@@ -44,6 +44,7 @@ def score_choices(loop: GenerationLoop, prompt: list[int], choices: list[list[in
         check_fits(len(prompt) + len(choice), loop.max_length, f"prompt with choice {index}")
     if not choices:
         return []
+    loop = loop.together()
     evaluated = EvaluationOutput(EvaluateRequest(tokens=prompt, pin=Pin()))
     loop.complete(evaluated)
     firsts = scored([choice[0] for choice in choices], evaluated.logits.values, top)

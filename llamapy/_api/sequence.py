@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from typing_extensions import Self, Unpack
 
 from .._loop.outputs import EvaluationOutput, GenerationOutput, RequestOutput
+from .._loop.replicas.router import Requests
 from .._loop.requests import EvaluateRequest, Logits, Pin
 from .._loop.results import Chunk, Completion
 from .._prompt.chat import Chat
@@ -39,9 +40,13 @@ class Sequence(Closing):
     """
 
     def __init__(
-        self, builder: RequestBuilder, files: SequenceFiles, saved: EvaluateRequest | None = None
+        self,
+        loop: Requests,
+        builder: RequestBuilder,
+        files: SequenceFiles,
+        saved: EvaluateRequest | None = None,
     ) -> None:
-        self._builder, self._files, self._loop = builder, files, builder.loop
+        self._builder, self._files, self._loop = builder, files, loop
         self._tokens: list[int] = []
         self._logits: Logits | None = None
         self._pin: Pin | None = None
@@ -183,7 +188,7 @@ class Sequence(Closing):
 
     def fork(self) -> Sequence:
         """Make an independent copy, which shares this one's cached tokens."""
-        other = Sequence(self._builder, self._files)
+        other = Sequence(self._loop, self._builder, self._files)
         with self._lock:
             other._set(self._copy(), self._logits, self._pin)
         return other

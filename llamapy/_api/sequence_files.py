@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from .._loop.cache import state_file
-from .._loop.generation import GenerationLoop
+from .._loop.replicas.router import Requests
 from .._loop.requests import EvaluateRequest, Logits, Pin
 from .._prompt.encoder import Encoder
 from .._safe.spans import for_users, media_in
@@ -15,7 +15,7 @@ from .._util.files import StrPath, user_path
 
 
 class SequenceFiles:
-    def __init__(self, loop: GenerationLoop, encoder: Encoder, key: StateKey) -> None:
+    def __init__(self, loop: Requests, encoder: Encoder, key: StateKey) -> None:
         self._loop, self._encoder, self.key = loop, encoder, key
 
     def write(self, path: Path, tokens: list[int], logits: Logits, state: bytearray | None) -> None:

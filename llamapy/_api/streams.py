@@ -7,8 +7,8 @@ from typing import Any, Generic
 
 from typing_extensions import Self
 
-from .._loop.generation import GenerationLoop
 from .._loop.outputs import GenerationOutput
+from .._loop.replicas.router import Requests
 from .._loop.results import Chunk, Completion, Parsed, Timings, Usage
 from .._safe import process
 from .._safe.sampler import SamplingOptions
@@ -18,7 +18,7 @@ from .closing import Closing
 
 
 class _Reader(Closing, Generic[Parsed]):
-    def __init__(self, loop: GenerationLoop) -> None:
+    def __init__(self, loop: Requests) -> None:
         self._loop = loop
         self._output: GenerationOutput | None = None
         self._closed = False
@@ -84,7 +84,7 @@ class Stream(_Reader[Parsed]):
 
     def __init__(
         self,
-        loop: GenerationLoop,
+        loop: Requests,
         output: GenerationOutput,
         on_read: Callable[[Chunk | None], None] | None = None,
     ) -> None:
@@ -120,7 +120,7 @@ class AsyncStream(_Reader[Parsed]):
     """
 
     def __init__(
-        self, loop: GenerationLoop, prepare: Callable[[int | None], GenerationOutput], seed: int | None
+        self, loop: Requests, prepare: Callable[[int | None], GenerationOutput], seed: int | None
     ) -> None:
         super().__init__(loop)
         self._prepare, self._seed = prepare, seed

@@ -14,12 +14,13 @@ from typing import NoReturn
 
 import llamapy
 
-from . import commands, flags, info, inputs, run, server, store
+from . import commands, estimate, flags, info, inputs, run, server, store
 
 _COMMANDS = {
     "run": ("stream a reply to a prompt, or chat", run.declare, run.run),
     "server": ("serve models to OpenAI's and Anthropic's clients", server.declare, server.serve),
     "pull": ("download and convert models ahead of time", store.declare_pull, store.pull),
+    "estimate": ("say what would fit, before any download", estimate.declare, estimate.estimate),
     "list": ("list the models on disk", store.declare_list, store.list_models),
     "rm": ("delete models from disk", store.declare_remove, store.remove),
     "embed": ("embed one text per line, as JSON lines", commands.declare_embed, commands.embed),

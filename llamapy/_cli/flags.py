@@ -21,7 +21,9 @@ def _device(value: str) -> str | int:
     return int(value) if re.fullmatch(r"-?\d+", value) else value
 
 
-def devices(value: str) -> list[str | int]:
+def devices(value: str) -> list[str | int] | str:
+    if value == "auto":
+        return value
     return [] if value == "none" else [_device(word) for word in _words(value)]
 
 
@@ -109,6 +111,7 @@ _TURNING_OFF = {
 }
 # Where the option's own help speaks of what only Python can pass.
 _HELP = {
+    "devices": "The GPUs to use, or none. By default this machine's, and those of --rpc.",
     "kv_unified": "Keep all requests in one cache. By default the load decides.",
     "mmproj": "The projector's file, for images and audio. That of a hub model is found by itself.",
     "fit_ctx": "The context size that -ngl auto leaves room for. By default that of -c.",
@@ -151,7 +154,7 @@ def _settings(name: str, option: Option) -> dict[str, Any] | None:
 
 def _help(name: str, option: Option) -> str:
     text = _TURNING_OFF[name] if option.default is True else _HELP.get(name, option.help)
-    has_default = option.kinds == (float,) or option.default not in (None, 0, True)
+    has_default = option.kinds == (float,) or (option.default is not True and option.default not in (None, 0))
     return in_own_words(worded(text)) + (f" (default: {option.default})" if has_default else "")
 
 

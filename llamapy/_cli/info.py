@@ -78,18 +78,34 @@ def _facts_of(arguments: argparse.Namespace) -> Facts:
         return {"file": source, "kind": "PEFT adapter", "adapter": adapter, "metadata": config}
     if source.is_file() and (file := llamapy.inspect(source)).kind != "model":
         return _of_file(file) | ({"adapter": _of_adapter(file)} if file.kind == "adapter" else {})
-    with ModelSettings.from_flags(arguments).open_model() as model:
-        facts = _of_file(llamapy.inspect(model.path)) | {name: getattr(model, name) for name in _OF_A_MODEL}
-        facts |= {
-            "tokenizer": model.vocab.type,
-            "placement": model.placement,
-            "metadata": dict(model.metadata),
-        }
-        try:
-            facts["reply_format"] = asdict(model.reply_format) if model.chat_template else None
-        except llamapy.TemplateError as error:
-            facts |= {"reply_format": None, "template_error": str(error)}
-        return facts
+    settings = ModelSettings.from_flags(arguments)
+    if not source.exists():
+        with settings.open_vocabulary() as model:
+            if not model.path.is_file():
+                return _of_header(model, next(settings.estimates()))
+    with settings.open_model() as model:
+        return _of_model(model, llamapy.inspect(model.path))
+
+
+def _of_model(model: llamapy.Model, file: llamapy.FileInfo) -> Facts:
+    facts = _of_file(file) | {name: getattr(model, name) for name in _OF_A_MODEL}
+    facts |= {"tokenizer": model.vocab.type, "placement": model.placement, "metadata": dict(model.metadata)}
+    try:
+        facts["reply_format"] = asdict(model.reply_format) if model.chat_template else None
+    except llamapy.TemplateError as error:
+        facts |= {"reply_format": None, "template_error": str(error)}
+    return facts
+
+
+def _of_header(vocabulary: llamapy.Model, estimate: llamapy.Estimate) -> Facts:
+    """Describe a model that has not been downloaded, and where it would go."""
+    placement = estimate.placement or llamapy.Placement((), {})
+    return _of_model(vocabulary, estimate.file) | {
+        "description": f"{vocabulary.architecture} {estimate.quant or ''}".strip(),
+        "modalities": ("text", "media") if placement.projector else ("text",),
+        "placement": placement,
+        "max_length": estimate.max_length,
+    }
 
 
 def _of_file(file: llamapy.FileInfo) -> Facts:
@@ -153,6 +169,7 @@ def _model_rows(facts: Facts) -> list[tuple[str, Any]]:
         ("embedding", facts["n_embd"]),
         ("heads", f"{facts['n_head']} ({facts['n_head_kv']} for keys and values)"),
         ("trained context", f"{facts['n_ctx_train']:,} tokens"),
+        *([("would hold here", f"{facts['max_length']:,} tokens")] if "max_length" in facts else []),
         ("vocabulary", f"{facts['n_vocab']:,} tokens ({facts['tokenizer']})"),
         ("takes", ", ".join(facts["modalities"])),
         ("chat template", "yes" if facts["chat_template"] else "no"),

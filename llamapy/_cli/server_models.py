@@ -15,6 +15,7 @@ import llamapy
 from .._wire.jobs import About, ServedModel
 from .._wire.policy import Policy
 from . import inputs
+from .server_workers import with_own_workers
 from .settings import ModelSettings
 
 _GROWING = 4096  # tokens that the fit allows for each of several names whose contexts grow
@@ -29,6 +30,7 @@ class SharedFile:
     path: Path
     names: dict[str, ModelSettings]
     abouts: dict[str, About]
+    device_names: dict[str, str]
 
     @property
     def _shared(self) -> ModelSettings:
@@ -149,13 +151,13 @@ def _downloaded(name: str, settings: ModelSettings, path: Path) -> ModelSettings
 def recipes_for(names: Mapping[str, ModelSettings]) -> list[SharedFile]:
     """Download what is needed, and group the names that can share their weights."""
     groups: dict[object, SharedFile] = {}
-    for name, settings in names.items():
-        path = settings.pull()
+    for name, given in names.items():
+        path, (settings, device_names) = given.pull(), with_own_workers(given)
         loading = [
             item for item in settings.options_of(llamapy.ModelOptions).items() if item[0] not in _OF_A_NAME
         ]
         recipe = groups.setdefault(
-            (path.resolve(), settings.rpc, repr(sorted(loading))), SharedFile(path, {}, {})
+            (path.resolve(), settings.rpc, repr(sorted(loading))), SharedFile(path, {}, {}, device_names)
         )
         recipe.names[name], recipe.abouts[name] = (
             _downloaded(name, settings, path),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,7 @@ class ModelSettings:
         """Connect to any workers, and return the options for `Model`."""
         options = self.options_of(llamapy.ModelOptions)
         if inputs.connect(self.rpc):
-            options.setdefault("devices", [device for device in llamapy.devices() if device.kind == "gpu"])
+            options.setdefault("devices", "auto")
         return options
 
     def open_model(self, **more: Any) -> llamapy.Model:
@@ -97,10 +97,30 @@ class ModelSettings:
         options = self.model_options() | more
         return llamapy.Model.from_pretrained(self.model, self.quant, revision=self.revision, **options)
 
+    def open_vocabulary(self) -> llamapy.Model:
+        assert self.model
+        return llamapy.Model.from_pretrained(
+            self.model,
+            self.quant,
+            revision=self.revision,
+            vocab_only=True,
+            chat_template=self.options.get("chat_template"),
+        )
+
+    def estimates(self) -> Iterator[llamapy.Estimate]:
+        assert self.model
+        options = self.model_options() | self.options_of(llamapy.ContextOptions)
+        return llamapy.estimate_all(self.model, self.quant, revision=self.revision, **options)
+
     def open_draft(self) -> llamapy.Model | None:
         if not self.draft_model:
             return None
-        return llamapy.Model.from_pretrained(self.draft_model, mmproj=False, progress=False)
+        # On another replica's GPUs, a draft would have to take turns with that replica.
+        beside = {
+            name: value for name, value in self.model_options().items() if name in ("replicas", "devices")
+        }
+        options = beside if beside.get("replicas", 1) > 1 else {}
+        return llamapy.Model.from_pretrained(self.draft_model, mmproj=False, progress=False, **options)
 
     def open_adapters(self, model: llamapy.Model) -> dict[llamapy.Adapter, float]:
         return {model.adapter(source): scale for source, scale in (self.adapters or {}).items()}

@@ -43,7 +43,7 @@ def devices() -> list[Device]:
     return found
 
 
-def refusal(reason: str) -> DeviceError:
+def refusal(reason: str, kind: type[DeviceError] = DeviceError) -> DeviceError:
     """Make an error that lists the devices."""
     found = devices()
     listed = ", ".join(f"{i}: {d.name} ({d.memory_free / _GIB:.1f} GiB free)" for i, d in enumerate(found))
@@ -53,7 +53,7 @@ def refusal(reason: str) -> DeviceError:
             " This engine sees no GPU: reinstall llamapy with CMAKE_ARGS=-DGGML_CUDA=ON"
             " (or GGML_METAL, GGML_VULKAN, GGML_HIP), or connect to a worker."
         )
-    return DeviceError(message)
+    return kind(message)
 
 
 def find(wanted: object) -> DeviceHandle:

@@ -43,18 +43,20 @@ class _AtTerminal(tqdm):  # type: ignore[type-arg]
         super().__init__(*arguments, **keywords)
 
 
-class _Unreachable(LoadError):
+class UnreachableError(LoadError):
     """The hub did not list the repository, so what was downloaded before will have to do."""
 
 
 @contextmanager
-def _asking(label: str, failure: type[LoadError] = LoadError) -> Iterator[None]:
+def asking(label: str, failure: type[LoadError] = LoadError) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
         raise failure(f"{label} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:
         raise failure(f"{label} is neither a path nor a hub repository that you can read") from error
+    except LoadError as error:
+        raise failure(f"cannot read {label}: {error}") from None
     except Exception as error:  # its HTTP client's errors share no base
         raise failure(f"cannot download {label}: {' '.join(str(error).split())}") from error
 
@@ -79,7 +81,7 @@ class Repository:
     @staticmethod
     def of_hub(name: HubName, bar: bool) -> Repository:
         label = name.repository
-        with _asking(label, _Unreachable):
+        with asking(label, UnreachableError):
             # Not `list_repo_files`, which waits for ever.
             timeout = constants.HF_HUB_ETAG_TIMEOUT
             info = huggingface_hub.model_info(label, revision=name.revision, timeout=timeout)
@@ -88,7 +90,7 @@ class Repository:
         def get(file: str) -> Path:
             shown = bar and file.endswith((".gguf", ".safetensors"))
             download = partial(huggingface_hub.hf_hub_download, tqdm_class=_AtTerminal if shown else _Silent)
-            with _asking(label):
+            with asking(label):
                 return Path(download(label, file, revision=name.revision))
 
         return Repository(label, label.rpartition("/")[2], files, get)
@@ -170,13 +172,13 @@ def load(
         projector = located.projector(progress) if finds_projector else None
         return located.opened(progress, lambda path: open_files(path, projector))
 
-    named = _named(source, quant, revision)
+    named = named_by(source, quant, revision)
     if isinstance(named, Repository):
         return open_located(_locate(named, quant))
     try:
         found = Repository.of_hub(named, bar=progress is True)
-    except _Unreachable as error:
-        return open_located(_locate_offline(named, error))
+    except UnreachableError as error:
+        return open_located(locate_offline(named, error))
     located = _locate(found, named.quant)
     opened = open_located(located)
     if isinstance(located, Conversion):
@@ -194,17 +196,18 @@ def use_repository(
 
     Raises as `load` does.
     """
-    named = _named(source, None, revision)
+    named = named_by(source, None, revision)
     if isinstance(named, Repository):
         return use(named, None)
     try:
         found = Repository.of_hub(named, bar=progress is True)
-    except _Unreachable as error:
+    except UnreachableError as error:
         return _offline(named, error, lambda each: use(each, named.quant))
     return use(found, named.quant)
 
 
-def _named(source: StrPath, quant: str | None, revision: str | None) -> Repository | HubName:
+def named_by(source: StrPath, quant: str | None, revision: str | None) -> Repository | HubName:
+    """Tell a folder from a hub name, without asking the hub."""
     for key, value in (("quant", quant), ("revision", revision)):
         text(key, "" if value is None else value)
     path = user_path(source)
@@ -236,11 +239,15 @@ def _locate(found: Repository, quant: str | None) -> Located:
         projector = hub_names.projector_for(gguf, found.files)
         fetch = partial(found._get, projector) if projector else None
         return Located(found.fetch(shard_names(gguf))[0], fetch)
-    quant = check_quant("f16" if quant is None else quant)
+    quant = conversion_quant(quant)  # before a long download
     return Conversion(found.checkpoint(), found.name, quant)
 
 
-def _locate_offline(name: HubName, unreachable: LoadError) -> Located:
+def conversion_quant(quant: str | None) -> str:
+    return check_quant("f16" if quant is None else quant)
+
+
+def locate_offline(name: HubName, unreachable: LoadError) -> Located:
     try:
         return _offline(name, unreachable, partial(_locate, quant=name.quant))
     except LoadError:

@@ -30,6 +30,15 @@ class HubName(NamedTuple):
     revision: str | None
 
 
+class Preview(NamedTuple):
+    """A model's file and its projector's, of which only the headers may be real. Users know it as `label`."""
+
+    path: Path
+    projector: Path | None
+    label: Path
+    quant: str | None
+
+
 def parse(source: str, quant: str | None, revision: str | None) -> HubName | None:
     """Parse `user/repo`, `user/repo:QUANT` or a hub URL, with the arguments.
 

@@ -24,9 +24,8 @@ from .._safe.context_params import (
 from .._safe.gguf_file import GgufFile
 from .._safe.model import CPU, Layout, LoadOptions, ModelHandle
 from .._safe.threads import turns
-from .._safe.threads.background import Task
 from .._util import host
-from .._util.errors import DeviceError, Error, LoadError
+from .._util.errors import DeviceError, DeviceMemoryError, Error, LoadError
 from .._util.options import resolve
 from .._util.wording import worded
 from .devices import describe
@@ -50,7 +49,7 @@ def allocating() -> Iterator[None]:
 def dry_model(
     file: GgufFile, layout: Layout, options: LoadOptions, image_batch: int = 0
 ) -> closing[ModelHandle]:
-    model = ModelHandle(file, layout, options, Task(), dry=True)
+    model = ModelHandle(file, layout, options, lambda _fraction: True, dry=True)
     model.image_batch = image_batch
     return closing(model)
 
@@ -144,7 +143,7 @@ def check_host_memory(what: str, needed: int) -> None:
     """
     if needed > (available := host.available_memory()):
         message = "{} needs {:,} MiB of main memory, but {:,} MiB are available"
-        raise DeviceError(worded(message, what, needed // _MIB, available // _MIB))
+        raise DeviceMemoryError(worded(message, what, needed // _MIB, available // _MIB))
 
 
 def open_context(model: ModelHandle, params: Params) -> ContextHandle:
@@ -174,7 +173,7 @@ def open_context(model: ModelHandle, params: Params) -> ContextHandle:
                 advice = worded("The free memory holds a context of up to `n_ctx={}`.", size)
             else:
                 advice = worded("Lower `n_ubatch` or `n_seq_max`, or free some memory.")
-            raise DeviceError(worded("{}. {}", error, advice)) from None
+            raise DeviceMemoryError(worded("{}. {}", error, advice)) from None
 
 
 def largest_size(
@@ -188,21 +187,43 @@ def largest_size(
 
     `at_most` bounds the bytes of a size, for when the model's file can no longer be measured.
     """
-
-    def largest(needs: Callable[[int], Mapping[str, int]]) -> int | None:
-        def overflows(n_ctx: int) -> bool:
-            try:
-                return not fits_after(needs(n_ctx), released, model.layout)
-            except Error:
-                return True
-
-        n_fitting = bisect.bisect_left(sizes, True, key=overflows)
-        return sizes[n_fitting - 1] if n_fitting else None
-
     if not model.file.is_unchanged:
-        return largest(at_most) if at_most else None
+        return _largest(sizes, at_most, released, model.layout) if at_most else None
     with dry_model(model.file, model.layout, model.options) as dry:
-        return largest(lambda n_ctx: _needs(dry, params_for(n_ctx)))
+        return _largest(sizes, lambda n_ctx: _needs(dry, params_for(n_ctx)), released, model.layout)
+
+
+def longest_request(dry: ModelHandle, cache: CacheOptions, taken: Mapping[str, int]) -> int:
+    """Return the most tokens of one request that would fit beside the bytes `taken`, or 0 if none would."""
+
+    def params_for(n_ctx: int) -> Params:
+        if context_params.generates(dry):
+            return for_generation(dry, cache, n_ctx)
+        return context_params.for_embedding(dry, cache, "mean", n_ctx)
+
+    limit, released = context_params.n_ctx_limit(dry, cache), {name: -size for name, size in taken.items()}
+    sizes = [*range(CELLS, limit, CELLS), limit]
+    if not (size := _largest(sizes, lambda n_ctx: _needs(dry, params_for(n_ctx)), released, dry.layout)):
+        return 0
+    return min(size, _laid_out(dry, params_for(size)).max_length)
+
+
+def _largest(
+    sizes: Sequence[int],
+    needs: Callable[[int], Mapping[str, int]],
+    released: Mapping[str, int],
+    layout: Layout,
+) -> int | None:
+    def overflows(n_ctx: int) -> bool:
+        try:
+            return not fits_after(needs(n_ctx), released, layout)
+        except Error:
+            return True
+
+    if sizes and not overflows(sizes[-1]):
+        return sizes[-1]
+    n_fitting = bisect.bisect_left(sizes, True, key=overflows)
+    return sizes[n_fitting - 1] if n_fitting else None
 
 
 def _needs(dry: ModelHandle, params: Params) -> dict[str, int]:

@@ -1,14 +1,13 @@
-"""Checks where the user wants the weights, and reports where the engine put them."""
+"""Checks where the user wants the weights."""
 
+import copy
 import functools
-import itertools
 import math
 import numbers
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -17,14 +16,12 @@ from .._safe import workers
 from .._safe.context_params import MAX_N_CTX
 from .._safe.devices import DeviceHandle, default_gpus, engine, max_gpus
 from .._safe.gguf_file import GgufFile
-from .._safe.model import CPU, Layout, ModelHandle, SplitMode
+from .._safe.model import CPU, Layout, SplitMode
 from .._util.options import Option, text
 from .._util.wording import worded
 from .devices import DeviceLike, describe, find, find_all, refusal
 
 ALL_LAYERS = 2**16
-
-_BAR_WIDTH = 24
 
 
 class PlacementOptions(TypedDict, total=False):
@@ -33,7 +30,12 @@ class PlacementOptions(TypedDict, total=False):
         Option("auto", "Layers on GPUs, the output layer counted. -1 is all; auto is as many as fit.", -1),
     ]
     devices: Annotated[
-        Sequence[DeviceLike] | str | None, Option(None, "The GPUs to use. By default this machine's.")
+        Sequence[DeviceLike] | str | None,
+        Option(None, "The GPUs to use. By default this machine's; auto adds those of connected workers."),
+    ]
+    replicas: Annotated[
+        int,
+        Option(1, "Copies of the weights. The GPUs are divided into this many groups, each with one.", 1, 64),
     ]
     tensor_split: Annotated[
         Sequence[float] | np.ndarray[Any, Any] | Mapping[Any, float] | None,
@@ -72,64 +74,63 @@ class PlacementOptions(TypedDict, total=False):
     ]
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where the weights are: a device for each layer, the output layer last, and the bytes on each.
-
-    Those include the projector's, on the device `projector`. A layer of a tensor split is on "A+B".
-    `experts` has the device of each layer's experts, if the model has any.
-    """
-
-    layers: tuple[str, ...]
-    bytes: dict[str, int]
-    projector: str | None = None
-    experts: dict[int, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        rows = [("device", "layers", "count", "MiB", "")]
-        total = sum(self.bytes.values()) or 1
-        holders = [device.split("+") for device in self.layers]
-        for name in dict.fromkeys(itertools.chain(*holders, self.bytes)):
-            held = [index for index, devices in enumerate(holders) if name in devices]
-            size = self.bytes.get(name, 0)
-            bar = ("#" * round(_BAR_WIDTH * size / total)).ljust(_BAR_WIDTH, ".")
-            layers = _ranges(held) + (" and projector" if name == self.projector else "")
-            if with_experts := [layer for layer, device in self.experts.items() if name in device.split("+")]:
-                layers += f" and experts of {_ranges(with_experts)}"
-            rows.append((name, layers.removeprefix("- and "), str(len(held)), f"{size / 2**20:,.1f}", bar))
-        a, b, c, d = (max(len(row[column]) for row in rows) for column in range(4))
-        return "\n".join(f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]}".rstrip() for r in rows)
-
-
-def expert_devices(model: ModelHandle) -> dict[int, str]:
-    """Name the device of each layer's experts.
-
-    If an override has parted them, the names are joined by "+".
-    """
-    overrides, found = model.layout.overrides, {}
-    for layer, names in model.file.experts.items() if model.layer_devices else ():
-        devices = (
-            overrides[name].name if name in overrides else model.layer_devices[layer] for name in names
-        )
-        found[layer] = "+".join(dict.fromkeys(devices))
-    return found
-
-
-def _ranges(indices: list[int]) -> str:
-    runs = ([i for _, i in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"
+_O = TypeVar("_O", bound=PlacementOptions)
 
 
 def names_gpus(options: PlacementOptions) -> bool:
     """Tell whether the options ask for GPUs, so that running without any would ignore them."""
     given = (options["tensor_split"], options["main_gpu"])
-    named = any(backend.is_gpu for backend in find_all(options["devices"] or ()))
+    named = any(backend.is_gpu for backend in _named(options) or ())
     return named or any(value is not None for value in given) or options["split_mode"] in ("row", "tensor")
+
+
+def _named(options: PlacementOptions) -> list[DeviceHandle] | None:
+    """Find the GPUs of `devices`. With "auto" and no worker, it is as if there were no such option."""
+    named = options["devices"]
+    if named == "auto":
+        remote = workers.connected()
+        return [gpu for gpu in default_gpus() if gpu.kind == "gpu"] + remote if remote else None
+    return None if named is None else find_all(named)
+
+
+def is_fitted(options: PlacementOptions) -> bool:
+    """Tell whether there are GPUs, and their free memory decides how much goes on them."""
+    return options["n_gpu_layers"] == "auto" and bool(_shares(options))
+
+
+def may_choose_gpus(options: PlacementOptions) -> bool:
+    """Tell whether no option says which GPUs to use, or how, so that a slow one may be left out."""
+    given = (options["tensor_split"], options["split_mode"], options["main_gpu"], options["tensor_overrides"])
+    return options["devices"] in (None, "auto") and all(value is None for value in given)
+
+
+def replica_options(options: _O) -> list[_O]:
+    """Divide the GPUs, in their order, into a group for each replica. Raises `DeviceError`."""
+    count, split = options["replicas"], options["tensor_split"]
+    if count == 1:
+        return [options]
+    by_name = {find(key).name: share for key, share in split.items()} if isinstance(split, Mapping) else None
+    gpus = [gpu.name for gpu, share in _shares(options).items() if by_name is None or share]
+    if len(gpus) < count:
+        raise refusal(worded("`replicas={}` needs a GPU for each, but there are {} to use", count, len(gpus)))
+    if options["n_gpu_layers"] == 0:
+        raise refusal(worded("`replicas` cannot be honoured with `n_gpu_layers=0`: contexts share the CPU"))
+    if any(find(device).is_gpu for device in (options["tensor_overrides"] or {}).values()):
+        raise refusal(worded("with `replicas`, `tensor_overrides` can only keep tensors on the CPU"))
+    each = [copy.copy(options) for _ in range(count)]
+    for own, group in zip(each, np.array_split(gpus, count), strict=True):
+        own["devices"] = names = group.tolist()
+        own["tensor_split"] = split if by_name is None else [by_name[name] for name in names]
+    return each
 
 
 def warn_of_unused_gpu(options: Mapping[str, Any]) -> None:
     """Warn if the engine cannot use this machine's GPU, at the first load that would have used it."""
-    if options["n_gpu_layers"] == "auto" and options["devices"] is None and not options["vocab_only"]:
+    if (
+        options["n_gpu_layers"] == "auto"
+        and options["devices"] in (None, "auto")
+        and not options["vocab_only"]
+    ):
         _warn_once()
 
 
@@ -182,9 +183,9 @@ def asked_layout(file: GgufFile, options: PlacementOptions) -> Layout:
 
 def _shares(options: PlacementOptions) -> dict[DeviceHandle, float | None]:
     """Return the GPUs in play, and each one's share if the user has set them."""
-    split, named, main = options["tensor_split"], options["devices"], options["main_gpu"]
+    split, named, main = options["tensor_split"], _named(options), options["main_gpu"]
     if named is not None:
-        gpus = find_all(named)
+        gpus = named
     elif isinstance(split, Mapping):
         gpus = find_all(split)
     else:  # a worker takes part only if an option reaches it

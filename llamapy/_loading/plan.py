@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .._safe.context import Memory, with_more
 from .._safe.context_params import INITIAL_N_CTX, CacheOptions
+from .._safe.device_speed import much_slower
 from .._safe.gguf_file import GgufFile
 from .._safe.model import CPU, Layout, LoadOptions
 from .._safe.projector import ProjectorOptions, device_for, measure_projector
 from .._util import host
-from .._util.errors import DeviceError
+from .._util.errors import DeviceError, DeviceMemoryError
 from .._util.files import user_path
+from .._util.options import resolve
 from .._util.wording import worded
 from . import measuring
 from .devices import refusal
 from .drafts import AskedDraft
 from .fit import Fitter
-from .placement import PlacementOptions, asked_layout, names_gpus
+from .placement import PlacementOptions, asked_layout, may_choose_gpus, names_gpus, replica_options
+from .placement_report import Placement, placement_of
+
+_ROOM_TO_GROW = 32_768  # tokens, that the faster GPUs must hold before a slow one is left out
 
 
 class WeightOptions(PlacementOptions, LoadOptions, ProjectorOptions, total=False):
@@ -33,18 +40,37 @@ class PlannedContext:
     options: CacheOptions
     draft: AskedDraft = None
 
+    def of_size(self, n_ctx: int) -> PlannedContext:
+        return replace(self, options={**self.options, "n_ctx": n_ctx})
+
 
 class MemoryPlan:
-    """Settles `layout`. Raises `ValueError`, `FileNotFoundError`, `LoadError` and `DeviceError`."""
+    """Settles the `layout` of one copy of the weights. The first of several also holds any projector.
 
-    def __init__(self, file: GgufFile, options: WeightOptions, context: PlannedContext) -> None:
+    Raises `ValueError`, `FileNotFoundError`, `LoadError` and `DeviceError`.
+    """
+
+    def __init__(
+        self, file: GgufFile, options: WeightOptions, context: PlannedContext, is_first: bool = True
+    ) -> None:
         self.file, self.projector = file, _projector_file(options)
-        self._options, self._context = options, context
+        self._options, self._context, self._is_first = options, context, is_first
         self.layout = self._choose_layout()
 
     def memory(self, context: PlannedContext) -> dict[str, Memory]:
         """Return the bytes on each device for the weights, the projector and this context."""
         return self._measure(self.layout, context)
+
+    def outlook(self, context: PlannedContext) -> tuple[Placement, int]:
+        """Return where the weights would go, and the most tokens of a request that would then fit."""
+        (needs, image_batch), device = self._projector_needs, self._projector_device(self.layout)
+        # The engine logs no sizes for weights that it does not allocate, but any context can tell them.
+        memory = self.memory(PlannedContext(resolve(CacheOptions, {})))
+        weights = {name: each.weights for name, each in memory.items() if each.weights}
+        taken = Counter(weights) + Counter({device: needs.compute} if device else {})
+        with measuring.dry_model(self.file, self.layout, self._options, image_batch) as dry:
+            placement = replace(placement_of(dry, None), bytes=weights, projector=device)
+            return placement, measuring.longest_request(dry, context.options, taken)
 
     def fit_host_memory(self) -> None:
         """Give up repacking if only that makes the weights too large for main memory. Raises `DeviceError`.
@@ -70,10 +96,14 @@ class MemoryPlan:
         memory = measuring.measure(
             self.file, layout, self._options, context.options, image_batch, context.draft
         ).memory
-        if self.projector:
-            device = device_for(layout, self._options)
-            memory = with_more(memory, device.name if device else CPU, projector)
-        return memory
+        device = self._projector_device(layout)
+        return with_more(memory, device, projector) if device else memory
+
+    def _projector_device(self, layout: Layout) -> str | None:
+        if not (self.projector and self._is_first):
+            return None
+        device = device_for(layout, self._options)
+        return device.name if device else CPU
 
     def _choose_layout(self) -> Layout:
         options = self._options
@@ -87,27 +117,47 @@ class MemoryPlan:
             return Layout()
         wants_mtp = self._context.draft in ("auto", "mtp") or self.file.is_mtp_only
         layout = replace(asked_layout(self.file, options), loads_mtp=wants_mtp)
+        if may_choose_gpus(options):
+            layout = self._without_slow_gpus(layout)
         if options["n_gpu_layers"] != "auto" or not layout.n_gpu_layers:
             return layout
         fitted = self._fit(layout)
         if fitted.n_gpu_layers:
             return fitted
         if names_gpus(options):
-            raise refusal(
-                "not one layer, with room for a context, fits the free memory of the GPUs asked for"
-            )
+            reason = "not one layer, with room for a context, fits the free memory of the GPUs asked for"
+            raise refusal(reason, DeviceMemoryError)
         return replace(asked_layout(self.file, options | {"n_gpu_layers": 0}), loads_mtp=wants_mtp)
 
+    def _without_slow_gpus(self, layout: Layout) -> Layout:
+        """Leave out much slower GPUs, as long as the others hold the model and a grown context."""
+        try:
+            slow = much_slower(layout.gpus)
+        except DeviceMemoryError:  # the fit will give so full a GPU nothing
+            return layout
+        stated = self.file.metadata.get(f"{self.file.metadata.get('general.architecture')}.context_length")
+        grown = min(self._options["fit_growth"] or _ROOM_TO_GROW, int(stated or INITIAL_N_CTX))
+        context = self._context.of_size(self._context.options["n_ctx"] or grown)
+        for gpu in slow:
+            kept = {
+                each: share for each, share in zip(layout.gpus, layout.shares, strict=True) if each is not gpu
+            }
+            fewer = replace(layout, gpus=tuple(kept), shares=tuple(kept.values()))
+            if min(self._spare(measuring.gpu_room(fewer), context, fewer).values()) < 0:
+                break
+            layout = fewer
+        return layout
+
+    def _spare(self, room: dict[str, int], context: PlannedContext, layout: Layout) -> dict[str, float]:
+        """Return the bytes that a layout and a context would leave on each GPU, or lack there."""
+        try:
+            needed = self._measure(layout, context)
+        except DeviceError:  # a layer's cache is larger than the device can address
+            return dict.fromkeys(room, -math.inf)
+        return {name: max(0, room[name]) - needed.get(name, Memory()).total for name in room}
+
     def _fit(self, layout: Layout) -> Layout:
-        room = measuring.gpu_room(layout)
-
-        def spare(context: PlannedContext, candidate: Layout) -> dict[str, float]:
-            try:
-                needed = self._measure(candidate, context)
-            except DeviceError:  # a layer's cache is larger than the device can address
-                return dict.fromkeys(room, -math.inf)
-            return {name: max(0, room[name]) - needed.get(name, Memory()).total for name in room}
-
+        spare = functools.partial(self._spare, measuring.gpu_room(layout))
         may_drop_mtp = self._context.draft == "auto" and self.file.has_mtp and not self.file.is_mtp_only
         if may_drop_mtp and min(spare(self._context, layout).values()) < 0:  # weights need the room more
             layout = replace(layout, loads_mtp=False)
@@ -120,11 +170,7 @@ class MemoryPlan:
         keeps_shares = self._options["tensor_split"] is not None or layout.split_mode != "layer"
         while True:
             is_grown = may_trade and size > INITIAL_N_CTX
-            context = (
-                replace(self._context, options={**self._context.options, "n_ctx": size})
-                if is_grown
-                else self._context
-            )
+            context = self._context.of_size(size) if is_grown else self._context
             if may_trade and min(spare(context, layout).values()) >= 0:
                 return layout
             fitted = Fitter(
@@ -133,6 +179,14 @@ class MemoryPlan:
             if fitted.n_gpu_layers == n_layers or not is_grown:
                 return fitted
             size //= 2  # room to grow is not worth a dense layer
+
+
+def plan_replicas(
+    file: GgufFile, options: WeightOptions, context_for: Callable[[int], PlannedContext]
+) -> list[MemoryPlan]:
+    """Plan each copy of the weights. `context_for` gives the context of the replica with that number."""
+    numbered = enumerate(replica_options(options))
+    return [MemoryPlan(file, each, context_for(number), is_first=not number) for number, each in numbered]
 
 
 def _projector_file(options: WeightOptions) -> GgufFile | None:

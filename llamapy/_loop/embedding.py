@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,21 +36,23 @@ class EmbedRequest:
     per_token: bool = False  # each token has a vector, and not each text
 
 
-class EmbeddingOutput(Output):
-    """Collects a request's vectors. With `reports`, the fraction done goes to the outbox after each step."""
+def empty_vectors(request: EmbedRequest, dim: int) -> tuple[Vectors, list[int]]:
+    """Make room for a request's vectors, and say where each text's start."""
+    counts = [len(tokens) if request.per_token else 1 for tokens in request.texts]
+    starts = [0, *itertools.accumulate(counts)]
+    return np.zeros((starts[-1], dim), np.float32), starts
 
-    def __init__(self, request: EmbedRequest, dim: int, reports: bool) -> None:
+
+class EmbeddingOutput(Output):
+    """Fills in the vectors of some `rows`. With `reports`, each step's count of them goes to the outbox."""
+
+    def __init__(
+        self, request: EmbedRequest, vectors: Vectors, starts: list[int], rows: list[int], reports: bool
+    ) -> None:
         super().__init__()
-        self.request = request
-        counts = [len(tokens) if request.per_token else 1 for tokens in request.texts]
-        self.starts = [0, *itertools.accumulate(counts)]  # of each text's vectors
-        self.vectors: Vectors = np.zeros((self.starts[-1], dim), np.float32)
-        # A text without tokens is never evaluated, and so keeps its zeros.
-        self.rows = [row for row, tokens in enumerate(request.texts) if tokens]
+        self.request, self.vectors, self.starts, self.rows = request, vectors, starts, rows
         self.n_done = 0
         self.reports = reports
-        if not self.rows:
-            self.finish()
 
 
 class _Text(NamedTuple):
@@ -79,7 +81,7 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
         if not is_full and len(self._waiting) < self._n_callers and self._wait_for_arrival():
             return
         began = time.monotonic()
-        outputs = dict.fromkeys(text.output for text in texts)
+        outputs = Counter(text.output for text in texts)
         self._abortable = outputs
         try:
             vectors = self._evaluate(texts, n_threads)
@@ -93,8 +95,8 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
         for text, vector in zip(texts, vectors, strict=True):
             text.output.vectors[slice(*text.output.starts[text.row : text.row + 2])] = vector
             text.output.n_done += 1
-        for output in outputs:
-            self._deliver(output)
+        for output, count in outputs.items():
+            self._deliver(output, count)
 
     def _next_batch(self) -> tuple[list[_Text], bool]:
         """Return the texts, and whether any were left out for lack of room."""
@@ -156,9 +158,9 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
         self._may_hold_nan = not all(np.isfinite(each).all() for each in vectors)
         return vectors
 
-    def _deliver(self, output: EmbeddingOutput) -> None:
+    def _deliver(self, output: EmbeddingOutput, n_texts: int) -> None:
         if output.reports:
-            output.outbox.put(output.n_done / len(output.rows))
+            output.outbox.put(n_texts)
             self._updated.append(output)
         if output.n_done == len(output.rows):
             self._finish(output)

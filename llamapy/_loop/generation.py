@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from typing_extensions import Self
+
 from .._loading.resizable import ResizableContext
 from .._safe import process
+from .._safe.context import Memory, summed
 from .._safe.hooks import Hooks
 from .._safe.spans import spans_in
 from .._safe.threads import turns
@@ -22,6 +25,7 @@ from .encoding import Encode, Encodings
 from .loop import Loop
 from .outputs import CommandOutput, RequestOutput
 from .requests import LoopRequest
+from .results import CacheUsage
 from .runner import Runner, burst_seconds
 from .scheduling.scheduler import Scheduler
 from .speculation.drafter import Drafter
@@ -39,7 +43,7 @@ from .step import (
     WaitStep,
     WakeStep,
 )
-from .store.store import ConversationStore
+from .store.store import Answers, ConversationStore
 from .text_writer import TextWriter
 
 # What each open context with a `cache_dir` needs for its last flush, which a garbage cycle would free first.
@@ -62,7 +66,7 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
     ) -> None:
         self._resizable, self._store, self._checkpoint_ram = owner, store, checkpoint_ram
         self.n_ctx, self.max_length, self.drafter = owner.n_ctx_limit, owner.length_limit, drafter
-        self.n_seq_max = owner.n_seq_max
+        self.n_seq_max = self.n_places = owner.n_seq_max
         super().__init__(owner, n_threads)
         self._runner = Runner(owner, self._limits(), vocab, hooks, drafter, owner.step_cost)
         self._scheduler = Scheduler(self._runner.limits, store)
@@ -74,7 +78,8 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         self._encodings = Encodings(encode, self.wake)
         if store.has_disk:
             _kept_for_flush[owner] = self._runner
-        store.on_progress = self.wake
+        self._from_disk = Answers()
+        store.watchers.append(self.wake)
 
     def __del__(self) -> None:
         """Have a thread store what a dropped context holds, since a finalizer must not wait for a disk."""
@@ -103,15 +108,24 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
                 )
         super().submit(output)
 
-    def carry_out(self, command: Command) -> None:
-        """Wait until a command is done, and the disk has the conversations. Requests go on meanwhile."""
-        self.check_open()
-        if isinstance(command, Flush) and not self._store.has_disk:
-            return
-        process.claim_compute()
-        self._store.write_missing()
-        self.complete(CommandOutput(command))
-        self._store.wait_until_written()
+    def together(self) -> Self:
+        """Return what takes requests that must all go to one replica."""
+        return self
+
+    def longest_match(self, tokens: list[int]) -> int:
+        return self._scheduler.cache.longest_match(tokens)
+
+    @property
+    def usage(self) -> CacheUsage:
+        cache = self._scheduler.cache
+        return CacheUsage(cache.n_cells_used, cache.limits.n_ctx, cache.n_evictions, self._store.ram_bytes)
+
+    @property
+    def memory(self) -> dict[str, Memory]:
+        """What the weights, the context and its drafter hold on each device now."""
+        handle = self.context
+        own = {name: Memory(held.weights) if handle.closed else held for name, held in handle.memory.items()}
+        return summed([own, self.drafter.memory if self.drafter else {}])
 
     def reachable_length(self) -> int:
         """Return the most tokens of one request that the free memory would let the cache grow to."""
@@ -122,9 +136,9 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
         return {name: each.total for name, each in self.drafter.memory.items()} if self.drafter else {}
 
     def close(self) -> None:
-        is_holding_it_up = self._is_own_thread() or turns.is_in_hook()
+        is_holding_it_up = self.is_own_thread() or turns.is_in_hook()
         if self._store.has_disk and is_holding_it_up and not process.exiting:
-            self._begin_closing()
+            self.begin_closing()
             _thread.start_new_thread(self.close, ())  # which can wait for the step to end
             return
         try:
@@ -173,7 +187,7 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
             case EditStep(edits):
                 self._scheduler.cache.update(edits, self._runner.edit(edits))
             case LookUpStep():
-                self._store.look_up(step, self.adapters)
+                self._store.look_up(step, self.adapters, self._from_disk)
             case EncodeStep(request, spans):
                 self._encodings.start(request, spans)
             case _ if self._end_replies_before_a_pause():
@@ -201,8 +215,8 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
                 self._finish(self._outputs[job.request], job.error)
             else:
                 self._scheduler.add_encoded(job.request, job.encoded)
-        for request, found in self._store.take_found():
-            self._scheduler.add_from_disk(request, found)
+        while self._from_disk:
+            self._scheduler.add_from_disk(*self._from_disk.popleft())
 
     def _run_batch(self, step: BatchStep, n_threads: int) -> None:
         runner = self._runner
@@ -348,6 +362,8 @@ class GenerationLoop(Loop[RequestOutput | CommandOutput]):
             self._encodings.cancel(request)
         self._outputs, self._commands, self._paused = {}, {}, {}
         self._writer, self._abortable = TextWriter(), ()
+        n_evictions = self._scheduler.cache.n_evictions
         self._scheduler = Scheduler(self._runner.limits, self._store, self.adapters)
+        self._scheduler.cache.n_evictions = n_evictions
         self._scheduler.cache.clear()
         self._scheduler.is_asleep = self._resizable.is_asleep

@@ -6,10 +6,10 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+from collections.abc import Collection
+from contextlib import ExitStack, nullcontext, suppress
 from enum import Enum, auto
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from .._safe import process
 from .._safe.batch import BatchedContext
@@ -23,6 +23,7 @@ from .outputs import Output
 _O = TypeVar("_O", bound=Output)
 
 MAX_QUEUE = 65_536  # requests that wait on one loop
+OWN_CONTEXT = "a hook or logits_processor cannot use its own context, which is waiting for it"
 
 
 class LoopState(Enum):
@@ -52,10 +53,38 @@ class Wake:
         self._calls.get()
 
 
-class Loop(ABC, Generic[_O]):
-    """Owns a context. Its public methods may be called from any thread, and the rest run on its own."""
+class Taker(ABC, Generic[_O]):
+    """Takes requests from any thread: a loop, or a router over the loops of several replicas."""
 
     what: ClassVar[str]
+
+    @abstractmethod
+    def submit(self, output: _O) -> None: ...
+
+    @abstractmethod
+    def cancel(self, output: _O) -> None: ...
+
+    def complete(self, output: _O) -> None:
+        """Submit a request and wait for it. If the wait is interrupted, the request is cancelled."""
+        try:
+            self.submit(output)
+            output.wait()
+        finally:
+            self.cancel(output)
+        output.raise_failure(self.what)
+
+    async def acomplete(self, output: _O) -> None:
+        try:
+            self.submit(output)
+            await output.await_end()
+        finally:
+            self.cancel(output)
+        output.raise_failure(self.what)
+
+
+class Loop(Taker[_O]):
+    """Owns a context. Its public methods may be called from any thread, and the rest run on its own."""
+
     closes_first = True
 
     def __init__(self, owner: BatchedContext, n_threads: int | None) -> None:
@@ -79,6 +108,11 @@ class Loop(ABC, Generic[_O]):
     @property
     def closed(self) -> bool:
         return self.state is not LoopState.OPEN
+
+    @property
+    def n_open(self) -> int:
+        """The number of requests that run or wait."""
+        return len(self._unfinished) + len(self._arrivals)
 
     @abstractmethod
     def _add(self, output: _O) -> None: ...
@@ -114,12 +148,12 @@ class Loop(ABC, Generic[_O]):
     def submit(self, output: _O) -> None:
         """Queue a request. Raises `ClosedError` and `QueueFullError`."""
         process.claim_compute()
-        if self.context.turn and not self._is_own_thread():
+        if self.context.turn and not self.is_own_thread():
             turns.refuse_in_hook()
         with self._starting:
             self.check_open()
-            if self._is_own_thread():
-                raise Error("a hook or logits_processor cannot use its own context, which is waiting for it")
+            if self.is_own_thread():
+                raise Error(OWN_CONTEXT)
             if output.done:
                 return
             if self._n_waiting() + len(self._arrivals) >= MAX_QUEUE:
@@ -129,44 +163,26 @@ class Loop(ABC, Generic[_O]):
         self._on_arrival()
 
     def cancel(self, output: _O) -> None:
-        if output.done or output.cancelled:
-            return
-        output.cancelled = True
+        if not (output.done or output.cancelled):
+            output.cancelled = True
+            self.withdraw(output)
+
+    def withdraw(self, output: _O) -> None:
+        """End a request that has just been marked as cancelled."""
         self._cancellations.append(output)
         self.wake()
         abortable = self._abortable
         if output in abortable and all(each.cancelled for each in abortable):
             self._owner.batch.cancel()
 
-    def complete(self, output: _O, on_item: Callable[[float], None] | None = None) -> None:
-        """Submit a request and wait for it. If the wait is interrupted, the request is cancelled."""
-        try:
-            self.submit(output)
-            while (item := output.outbox.take()) is not None:
-                if on_item:
-                    on_item(item)
-        finally:
-            self.cancel(output)
-        output.raise_failure(self.what)
-
-    async def acomplete(self, output: _O, on_item: Callable[[float], None] | None = None) -> None:
-        try:
-            self.submit(output)
-            while (item := await output.outbox.atake()) is not None:
-                if on_item:
-                    on_item(item)
-        finally:
-            self.cancel(output)
-        output.raise_failure(self.what)
-
     def join(self, timeout: float | None = None) -> None:
         """Wait until there is no work left."""
         task = self._task
-        if task and not self._is_own_thread() and not turns.is_in_hook():
+        if task and not self.is_own_thread() and not turns.is_in_hook():
             task.join(timeout)
 
     def close(self) -> None:
-        self._begin_closing()
+        self.begin_closing()
         try:
             self.join(process.EXIT_GRACE if process.exiting else None)
             with self._closing, suppress(ClosedError):  # another closer may be interrupted, and free it
@@ -181,7 +197,7 @@ class Loop(ABC, Generic[_O]):
             self._owner.close()
         self.context.turn.wait_for_cleanups()
 
-    def _begin_closing(self) -> None:
+    def begin_closing(self) -> None:
         """Refuse new work, and have the loop's thread end what it has."""
         # In a forked child, a thread that is gone may hold the lock.
         with self._starting if process.can_compute() else nullcontext():
@@ -191,7 +207,7 @@ class Loop(ABC, Generic[_O]):
             self._owner.batch.cancel()
         self.wake()
 
-    def _is_own_thread(self) -> bool:
+    def is_own_thread(self) -> bool:
         task = self._task
         return task is not None and task.thread is threading.current_thread()
 
@@ -204,7 +220,7 @@ class Loop(ABC, Generic[_O]):
     def _has_arrivals(self) -> bool:
         """Tell whether there is more work. If not, the next request starts another task."""
         with self._starting:
-            if not self._is_own_thread():  # Ctrl-C came while the task was being started
+            if not self.is_own_thread():  # Ctrl-C came while the task was being started
                 return False
             if not self._arrivals:
                 self._task = None
@@ -257,3 +273,12 @@ class Loop(ABC, Generic[_O]):
         for output in failed:
             output.finish(error)
         self._updated += failed
+
+
+def close_together(loops: Collection[Loop[Any]]) -> None:
+    """Close loops so that none goes on while another is waited for. An interrupt leaves none open."""
+    for loop in loops:
+        loop.begin_closing()
+    with ExitStack() as stack:
+        for loop in loops:
+            stack.callback(loop.close)

@@ -27,7 +27,8 @@ class Output:
     def __init__(self) -> None:
         self.outbox = Outbox()
         self.on_finish: Callable[[None], None] | None = None
-        self.cancelled = False  # the one attribute that other threads set
+        self.cancelled = False  # this and the next are set by other threads
+        self.replica = 0  # the number of the loop that it was given to
         self.done = False
         self.error: BaseException | None = None
 
@@ -37,6 +38,17 @@ class Output:
         self.outbox.put(None)
         if self.on_finish:
             self.on_finish(None)
+
+    def wait(self, on_item: Callable[[float], None] | None = None) -> None:
+        """Wait until it is finished, and pass on what comes to the outbox meanwhile."""
+        while (item := self.outbox.take()) is not None:
+            if on_item:
+                on_item(item)
+
+    async def await_end(self, on_item: Callable[[float], None] | None = None) -> None:
+        while (item := await self.outbox.atake()) is not None:
+            if on_item:
+                on_item(item)
 
     def raise_failure(self, owner: str = "context") -> None:
         if isinstance(self.error, ClosedError):
@@ -64,6 +76,11 @@ class RequestOutput(Output, ABC):
     def is_ahead(self) -> bool:
         """Whether it has made all that its reader has asked for so far."""
         return False
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its caller may have gone on, even if the loop has yet to finish it."""
+        return self.done or self.cancelled
 
     def start(self, n_cached: int) -> None:
         """Note that the request has left the queue, with that many of its tokens in the cache."""
@@ -145,6 +162,10 @@ class GenerationOutput(RequestOutput):
     @property
     def has_started(self) -> bool:
         return self._started_at is not None
+
+    @property
+    def is_over(self) -> bool:
+        return super().is_over or self._ended_at is not None
 
     @property
     def is_ahead(self) -> bool:

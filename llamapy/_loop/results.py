@@ -26,6 +26,20 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class CacheUsage:
+    """What a context has cached, over all its replicas.
+
+    The cache holds `tokens`, and has room for `capacity` before it must grow or evict. `evictions` counts the
+    conversations that have had to leave it, and `stored_bytes` is the host memory that such ones take now.
+    """
+
+    tokens: int = 0
+    capacity: int = 0
+    evictions: int = 0
+    stored_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Usage:
     """Counts of tokens. `cached_tokens` are those of the prompt that did not have to be evaluated.
 

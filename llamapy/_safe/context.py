@@ -59,6 +59,14 @@ def with_more(memory: Mapping[str, Memory], device: str, more: Memory) -> dict[s
     return dict(sorted({**memory, device: new}.items()))
 
 
+def summed(parts: Iterable[Mapping[str, Memory]]) -> dict[str, Memory]:
+    total: dict[str, Memory] = {}
+    for part in parts:
+        for device, more in part.items():
+            total = with_more(total, device, more)
+    return total
+
+
 def held_on(device: str) -> int:
     """Return the bytes that this process's open contexts and their models hold on a device."""
     contexts = [each for each in process.open_items() if isinstance(each, ContextHandle) and each.weights]
@@ -166,6 +174,10 @@ class ContextHandle(Handle[native.llama_context]):
                 more = Memory(round(share * row.weights), round(share * row.cache), row.compute // copies)
                 found = with_more(found, device, more)
         return found
+
+    def close(self) -> None:
+        super().close()
+        self._adapters = []  # the old list keeps them for as long as the native context lives
 
     @property
     def _memory(self) -> Pointer[native.llama_memory_i]:

@@ -269,7 +269,7 @@ def warn_if_past_training(model: ModelHandle, options: CacheOptions, max_length:
                 options["n_ctx"],
                 model.n_ctx_train,
             ),
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

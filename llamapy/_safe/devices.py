@@ -27,8 +27,6 @@ _KINDS: dict[int, Kind] = {
     native.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
 }
 
-# All of a process's calls to a worker share one connection, which not every engine guards.
-WORKERS_TURN = Turn(frozenset({"RPC"}))
 # ggml's CUDA code, which these backends are built from, keeps nothing unguarded across devices.
 _INDEPENDENT_DEVICES = ("CUDA", "ROCm", "MUSA")
 
@@ -96,12 +94,15 @@ class DeviceHandle:
 
     @property
     def turn(self) -> Turn:
-        """Contexts run in parallel only where that is known to be safe, which is on the CPU."""
+        """What a context on this device must have to itself. docs/devices.md gives each backend's reason."""
         if self.endpoint:
-            return WORKERS_TURN
+            return worker_turn(self.endpoint)
         backend = self._backend
         if self.kind == "cpu" or backend == "BLAS":
             return Turn()
+        if backend == "Vulkan":
+            every = frozenset(device.name for device in local() if device._backend == backend)
+            return Turn(frozenset({self.name}), every)
         return Turn(frozenset({self.hardware_id() if backend in _INDEPENDENT_DEVICES else backend}))
 
     def hardware_id(self) -> str:
@@ -113,13 +114,21 @@ class DeviceHandle:
     def buffer_name(self) -> str:
         return _text(native.ggml_backend_buft_name(native.ggml_backend_dev_buffer_type(self.pointer)))
 
+    @property
+    def description(self) -> str:
+        return _text(native.ggml_backend_dev_description(self.pointer)).strip()
+
     def describe(self) -> Device:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         native.ggml_backend_dev_memory(self.pointer, free, total)
-        description = _text(native.ggml_backend_dev_description(self.pointer)).strip()
         # The engine calls all of main memory free, or all that this process has not taken.
         available = min(free.value, host.available_memory()) if self.shares_memory else free.value
-        return Device(self.name, description, self.kind, available, total.value, self.shares_memory)
+        return Device(self.name, self.description, self.kind, available, total.value, self.shares_memory)
+
+
+def worker_turn(endpoint: str) -> Turn:
+    """Return a worker's turn. All its devices share one connection, which not every engine guards."""
+    return Turn(frozenset({endpoint}))
 
 
 def _text(value: bytes | None) -> str:

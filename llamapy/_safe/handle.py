@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, SupportsIndex, TypeVar
 
 from typing_extensions import Self
@@ -98,6 +98,14 @@ class Handle(Unique, Generic[_T]):
 
     def close(self) -> None:
         self._pointer = None
+
+
+def close_all(handles: Collection[Handle[Any]]) -> None:
+    """Close the handles, and wait until whatever that frees is free."""
+    for handle in handles:
+        handle.close()
+    for handle in handles:
+        handle.turn.wait_for_cleanups()
 
 
 def required(pointer: Pointer[_T]) -> Pointer[_T]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 
-from .._util.errors import DeviceError, Error
+from .._util.errors import DeviceMemoryError, Error
 from .._util.library import Line, captures
 
 # The last is how a backend refuses a tensor that is larger than the device can address.
@@ -25,7 +25,7 @@ def _failure(kind: type[Error], what: str, lines: list[Line], cause: str) -> Err
     plain = (re.sub(r"^(\w+: )|\S*[/\\](?=[\w-]+\.\w+:\d+: )", "", reason).strip() for reason in reasons)
     reason = "; ".join(dict.fromkeys(filter(None, plain))) or "llama.cpp gave no reason"
     reason = reason.replace("std::bad_alloc", "failed to allocate memory")
-    return (DeviceError if _OUT_OF_MEMORY.search(reason) else kind)(f"{what}: {reason}")
+    return (DeviceMemoryError if _OUT_OF_MEMORY.search(reason) else kind)(f"{what}: {reason}")
 
 
 class explained:

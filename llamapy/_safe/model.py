@@ -19,7 +19,7 @@ from .devices import DeviceHandle
 from .gguf_file import GgufFile
 from .handle import Handle, required
 from .threads import turns
-from .threads.background import Task
+from .threads.background import Report
 
 if TYPE_CHECKING:
     from .._util.library import Pointer
@@ -75,7 +75,9 @@ class ModelHandle(Handle[native.llama_model]):
     what = "model"
     image_batch = 0  # the most tokens of an image, if its projector makes ones that must be seen at once
 
-    def __init__(self, file: GgufFile, layout: Layout, options: LoadOptions, task: Task, dry: bool = False):
+    def __init__(
+        self, file: GgufFile, layout: Layout, options: LoadOptions, report: Report, dry: bool = False
+    ):
         """Load the weights. With `dry`, the engine lays the weights out, but allocates and reads none."""
         if layout.gpus:
             process.claim_compute()
@@ -90,7 +92,7 @@ class ModelHandle(Handle[native.llama_model]):
         def on_progress(fraction: float, _user_data: object) -> bool:
             if not dry:
                 turn.let_others_go()
-            return task.report(fraction)
+            return report(fraction)
 
         params.progress_callback = native.llama_progress_callback(on_progress)
         paths = (ctypes.c_char_p * len(file.paths))(*map(os.fsencode, file.paths))
@@ -136,6 +138,8 @@ class ModelHandle(Handle[native.llama_model]):
         self.n_layer = size(native.llama_model_n_layer, "block_count")
         self.n_head = size(native.llama_model_n_head, "attention.head_count")
         self.n_head_kv = size(native.llama_model_n_head_kv, "attention.head_count_kv")
+        if self.options["vocab_only"] and f"{self.architecture}.attention.head_count_kv" not in self.metadata:
+            self.n_head_kv = self.n_head
         self.n_swa = size(native.llama_model_n_swa, "attention.sliding_window")
         self.has_experts = bool(self.file.experts)
         self.n_params = native.llama_model_n_params(self.pointer)

@@ -64,14 +64,14 @@ def start() -> Library:
 def loading(turn: turns.Turn) -> Iterator[None]:
     """Take the locks for reading weights, which one thread does at a time."""
     turns.refuse_in_hook()
-    with load_lock, turn:
+    with load_lock, turn.for_setup:
         yield
 
 
 @contextmanager
 def setting_up(turn: turns.Turn) -> Iterator[None]:
     """Take the locks for brief work, such as making a context. It does not wait for a load to end."""
-    with turn, setup_lock:
+    with turn.for_setup, setup_lock:
         yield
 
 

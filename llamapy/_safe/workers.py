@@ -24,7 +24,7 @@ from .._util.host import cores
 from .._util.options import integer, text
 from .._util.pulse import Pulse
 from . import log, process
-from .devices import WORKERS_TURN, DeviceHandle
+from .devices import DeviceHandle, worker_turn
 
 _TIMEOUT = 3  # seconds
 _HELLO = struct.pack("<BQ24x", 14, 24)  # the command, the length of what follows, and no optional transports
@@ -84,7 +84,7 @@ def connect(address: str) -> list[DeviceHandle]:
     _require_backend()
     process.claim_compute()
     endpoint = f"{_resolve(match[1])}:{int(match[2])}"
-    with process.setting_up(WORKERS_TURN):
+    with process.setting_up(worker_turn(endpoint)):
         check_reachable(endpoint)
         if endpoint not in _connected:
             with log.explained(DeviceError, f"cannot use the worker at {endpoint}"):

@@ -23,6 +23,14 @@ class DeviceError(Error):
     """The devices cannot do what was asked, or lack the memory for it."""
 
 
+class DeviceMemoryError(DeviceError):
+    """The devices lack the memory, so freeing some could help."""
+
+
+class NeedsConversionError(LoadError):
+    """A model has only safetensors, so there is no GGUF header to read."""
+
+
 class ContextFullError(Error):
     """The input can never fit the context.
 
@@ -70,7 +78,7 @@ def as_lack_of_memory(what: str) -> Iterator[None]:
     except (ClosedError, DeviceError):
         raise
     except (Error, MemoryError) as error:
-        raise DeviceError(f"{what}: {str(error) or 'out of memory'}") from None
+        raise DeviceMemoryError(f"{what}: {str(error) or 'out of memory'}") from None
 
 
 for _public in Error, *Error.__subclasses__():

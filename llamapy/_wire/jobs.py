@@ -23,7 +23,8 @@ State = Literal["unloaded", "loading", "ready", "down"]
 class About:
     """What clients are told of a model.
 
-    `placement` has the layers and the bytes on each device, once loaded.
+    `placement` has the layers and the bytes on each device, once loaded, and a GPU's replica if there are
+    several.
     """
 
     max_input_tokens: int | None
@@ -32,11 +33,21 @@ class About:
     placement: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
-def placement_of(model: llamapy.Model) -> dict[str, dict[str, int]]:
-    layers = model.placement.layers
-    return {
-        name: {"layers": layers.count(name), "bytes": size} for name, size in model.placement.bytes.items()
-    }
+@dataclass(frozen=True)
+class Gauges:
+    """What changes while a model is served. `longest` is the longest request that memory allows."""
+
+    longest: int | None = None
+    cache: llamapy.CacheUsage = field(default_factory=llamapy.CacheUsage)
+
+
+def _by_device(placement: llamapy.Placement) -> dict[str, dict[str, int]]:
+    layers = [device for each in placement.replicas or [placement] for device in each.layers]
+    found = {name: {"layers": layers.count(name), "bytes": size} for name, size in placement.bytes.items()}
+    for number, replica in enumerate(placement.replicas):
+        for name in replica.bytes.keys() - {"CPU"}:
+            found[name]["replica"] = number
+    return found
 
 
 class ModelHost(Protocol):
@@ -50,6 +61,9 @@ class ModelHost(Protocol):
 
     @property
     def about(self) -> About: ...
+
+    @property
+    def gauges(self) -> Gauges: ...
 
     def run(self, job: Job) -> AsyncGenerator[Any, None]:
         """Yield the job's results. Closing the generator stops the job. Raises `Refusal`."""
@@ -76,7 +90,7 @@ class ServedModel:
         self._openers: dict[str, Callable[[], Any]] = {"context": open_context, "embedder": open_embedder}
         self._opened: dict[str, Any] = {}
         self._opening = threading.Lock()
-        self.longest: int | None = None  # the most tokens of a request that memory was last seen to allow
+        self.longest: int | None = None
 
     @property
     def state(self) -> State:
@@ -91,7 +105,12 @@ class ServedModel:
     def about(self) -> About:
         model = self.model
         longest = self.longest or model.n_ctx_train
-        return About(longest, model.generates, "image" in model.modalities, placement_of(model))
+        return About(longest, model.generates, "image" in model.modalities, _by_device(model.placement))
+
+    @property
+    def gauges(self) -> Gauges:
+        context = self.opened_context
+        return Gauges(self.longest, context.cache_usage) if context else Gauges()
 
     def open(self, kind: Literal["context", "embedder"]) -> Any:
         with self._opening:

@@ -10,6 +10,7 @@ import copy
 import logging
 import os
 import pickle
+import re
 import signal
 import socket
 import struct
@@ -19,12 +20,13 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, NoReturn, Protocol
 
 import llamapy
 
 from .._util import host
+from .._util.errors import DeviceMemoryError
 from .._util.pulse import Watch
 from .._wire.jobs import About, Job, ServedModel
 from .._wire.refusal import Refusal
@@ -50,7 +52,12 @@ class Recipe(Protocol):
         """Its names, and what is known of each without loading it."""
 
     @property
-    def workers(self) -> list[str]: ...
+    def workers(self) -> list[str]:
+        """The addresses of the workers that it uses. Each serves one process at a time."""
+
+    @property
+    def device_names(self) -> Mapping[str, str]:
+        """What the operator calls each device that has another name in its process."""
 
     @property
     def keeps_conversations(self) -> bool: ...
@@ -85,6 +92,7 @@ class Loaded:
     problem: str | None = None
     lacks_room: bool = False
     abouts: dict[str, About] = field(default_factory=dict)
+    placement: str = ""
 
 
 def frame(number: int, message: Any) -> bytes:
@@ -144,7 +152,7 @@ class _Child:
         for target in (self._listen, self._beat):
             threading.Thread(target=target, args=[load.recipe], daemon=True).start()
         loaded = self._load(load)
-        self._send_lengths()
+        self._send_gauges()
         self._send(LOADING, loaded)
         warnings.simplefilter("ignore")  # from here on they are about requests, and may quote them
         self._loop.run_forever()
@@ -158,8 +166,14 @@ class _Child:
                 with suppress(*([llamapy.LoadError] if len(self._served) > 1 else [])):
                     self._served[name].open_main()
         except (llamapy.Error, OSError, ValueError, TypeError) as error:
-            return Loaded(str(error), isinstance(error, llamapy.DeviceError))
-        return Loaded(abouts={name: served.about for name, served in self._served.items()})
+            return Loaded(str(error), isinstance(error, DeviceMemoryError))
+        abouts, names = {name: each.about for name, each in self._served.items()}, load.recipe.device_names
+        for name, about in abouts.items():
+            abouts[name] = replace(about, placement={names.get(d, d): n for d, n in about.placement.items()})
+        summary = next(iter(self._served.values())).model.placement.summary
+        return Loaded(
+            abouts=abouts, placement=re.sub(r"\w+", lambda word: names.get(word[0], word[0]), summary)
+        )
 
     def _beat(self, recipe: Recipe) -> None:
         """Send heartbeats, and watch the workers.
@@ -168,14 +182,14 @@ class _Child:
         """
         watches = [Watch(address) for address in recipe.workers]
         while True:
-            self._send_lengths()
+            self._send_gauges()
             if max([watch.n_missed() for watch in watches], default=0) >= MAX_MISSED:
                 os._exit(WORKER_FROZEN)
             time.sleep(BEAT)
 
-    def _send_lengths(self) -> None:
-        """Send a heartbeat, which says how long a request to each name can be."""
-        self._send(HEARTBEAT, {name: each.longest for name, each in self._served.items() if each.longest})
+    def _send_gauges(self) -> None:
+        """Send a heartbeat, which has each name's gauges."""
+        self._send(HEARTBEAT, {name: each.gauges for name, each in self._served.items()})
 
     def _listen(self, recipe: Recipe) -> None:
         while True:
@@ -200,7 +214,7 @@ class _Child:
         task = self._tasks.pop(number)
         refusal = None if task.cancelled() else task.result()
         if refusal:
-            self._send_lengths()
+            self._send_gauges()
         self._send(number, refusal)
 
     async def _run(self, number: int, name: str, job: Job) -> Refusal | None:

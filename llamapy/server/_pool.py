@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._wire.jobs import About, Job, State
+from .._wire.jobs import About, Gauges, Job, State
 from .._wire.refusal import Refusal, unavailable
 from ._child import STALE, Load, Recipe
 from ._log import LogFormat, event
@@ -72,7 +72,11 @@ class ModelAlias:
         about = self.hosted.abouts[self.name]
         if self.state != "ready":
             return replace(about, placement={})
-        return replace(about, max_input_tokens=self.hosted.lengths.get(self.name, about.max_input_tokens))
+        return replace(about, max_input_tokens=self.gauges.longest or about.max_input_tokens)
+
+    @property
+    def gauges(self) -> Gauges:
+        return self.hosted.gauges.get(self.name, Gauges())
 
     def run(self, job: Job) -> AsyncGenerator[Any, None]:
         return self.hosted.run(Ticket(self.name, job))
@@ -100,8 +104,8 @@ class Hosted:
         return self._process is not None
 
     @property
-    def lengths(self) -> Mapping[str, int]:
-        return self._process.lengths if self._process else {}
+    def gauges(self) -> Mapping[str, Gauges]:
+        return self._process.gauges if self._process else {}
 
     @property
     def is_busy(self) -> bool:
@@ -184,6 +188,8 @@ class Hosted:
         began, reason = time.monotonic(), "a request" if asking else "a restart"
         asked = list(dict.fromkeys(ticket.name for ticket in asking)) or list(self.abouts)[:1]
         self.state = "down" if self.state == "down" else "loading"
+        while asking and (rivals := [each for each in pool.loaded() if self._shares_a_worker(each)]):
+            await rivals[0].unload(self._name)
         while pool.is_full:
             await pool.loaded()[0].unload(self._name)
         while True:
@@ -194,7 +200,9 @@ class Hosted:
             loaded = await process.start(Load(self._recipe, asked, if_room, level, pool.log_format))
             if not loaded.problem:
                 self._take_note(loaded.abouts)
-                self._report("load", f"is loaded, in {time.monotonic() - began:.1f} s, for", reason)
+                seconds, placement = time.monotonic() - began, loaded.placement
+                what = f"is loaded, in {seconds:.1f} s, for {reason}; layers: {placement}"
+                event("load", f"{self._name} {what}", model=self._name, reason=reason, placement=placement)
                 return process
             await process.stop()
             self._process = None
@@ -206,6 +214,9 @@ class Hosted:
         self._report("load_failed", "cannot be loaded:", loaded.problem, logging.ERROR)
         self._fail(asking, f"{self._name} cannot be loaded: {loaded.problem}")
         return None
+
+    def _shares_a_worker(self, other: Hosted) -> bool:
+        return not set(self._recipe.workers).isdisjoint(other._recipe.workers)
 
     async def _serve(self, process: Process) -> None:
         self.state, born = "ready", time.monotonic()

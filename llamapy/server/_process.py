@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._wire.jobs import Job
+from .._wire.jobs import Gauges, Job
 from .._wire.refusal import Refusal
 from ._child import BEAT, HEARTBEAT, LENGTH, LOADING, MAX_MISSED, STALE, WORKER_FROZEN, Load, Loaded
 from ._sender import Sender
@@ -42,7 +42,7 @@ class Process:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.tickets: dict[int, Ticket] = {}
         self.status: int | None = None  # once it has ended
-        self.lengths: dict[str, int] = {}  # the most tokens of a request, for each name whose context is open
+        self.gauges: dict[str, Gauges] = {}  # of each name, from the last heartbeat
         self._on_change = on_change
         self._numbers = itertools.count(LOADING + 1)
         self._process: asyncio.subprocess.Process | None = None
@@ -133,7 +133,7 @@ class Process:
                 self._beats_left = MAX_MISSED
                 if message[0] != HEARTBEAT:
                     return message
-                self.lengths = message[1]
+                self.gauges = message[1]
         except asyncio.IncompleteReadError:
             return None
 

@@ -23,7 +23,7 @@ import llamapy
 
 from . import chart
 from . import workload as work
-from .cases import BARE, BARE_OPENMP, CASES, OURS, PEER, RELEASE, SERVER
+from .cases import BARE, BARE_OPENMP, CASES, ON_WORKERS, OURS, PEER, RELEASE, SERVER
 from .real_work import report as real_work
 from .real_work.plays import PLAYS
 from .real_work.servers import contenders
@@ -178,6 +178,11 @@ def run(arguments: argparse.Namespace, setup: work.Setup, processes: dict[str, P
                 print(
                     f"  {processes[OURS].ask('mtp_accuracy')[0]:.0%} of the drafts began with the right token"
                 )
+            if name == "replicas":
+                one, two = (processes[ON_WORKERS].ask(f"reused {each}")[0] for each in ("split", "replicas"))
+                check(
+                    f"second turns reuse {two:,} tokens; target {one:,}, as on one copy", two >= one, missed
+                )
             for contender in (OURS, PEER, SERVER) if name == "served" else ():
                 print(f"  {contender}: {processes[contender].ask('first_token')[0]:.2f} s to the first token")
     if "overhead" in arguments.cases:
@@ -237,6 +242,7 @@ def main() -> int:
         BARE: Process(sys.executable, "bare", setup),
         BARE_OPENMP: Process(arguments.openmp, "bare", setup),
         OURS: Process(sys.executable, "ours", setup),
+        ON_WORKERS: Process(sys.executable, "on_workers", setup),
         RELEASE: Process(arguments.release, "ours", setup),
         PEER: Process(arguments.peer, "llama_cpp_python", setup),
         SERVER: Process(arguments.xllamacpp, "xllama", setup),

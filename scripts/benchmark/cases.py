@@ -15,6 +15,7 @@ _WITHOUT = "llamapy, without it"
 _ONE_CALL = "llamapy, in one call"
 _IN_PROCESS, _APART = "llamapy, in process", "each choice apart"
 _AGAIN, _PEER_AGAIN = f"{OURS}, second question", f"{PEER}, second question"
+ON_WORKERS, _SPLIT, _TWO_PROCESSES = "on workers", "one copy, split by layer", "a process for each"
 _NO_LOSS = 0.97  # two runs of the same code differ by about this much
 
 
@@ -142,6 +143,19 @@ CASES = {
         (PEER, SERVER),
         {_IN_PROCESS: 0.95, PEER: 1.8},
         {_IN_PROCESS: (OURS, "in_process")},
+    ),
+    "replicas": Case(
+        "16 streams on two workers, replicas=2",
+        "tokens/s",
+        3,
+        3,
+        (_SPLIT, OURS, _TWO_PROCESSES),
+        targets={_SPLIT: 1.6, _TWO_PROCESSES: 0.95},
+        variants={
+            _SPLIT: (ON_WORKERS, "streams split"),
+            OURS: (ON_WORKERS, "streams replicas"),
+            _TWO_PROCESSES: (ON_WORKERS, "two_processes"),
+        },
     ),
     "ported_1": _ported("one thread", 1, 1),
     "ported_8": _ported("8 threads", 8, 1.8),

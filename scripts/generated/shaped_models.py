@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +31,7 @@ SHAPES = {
 }
 
 
-def write(path: Path, name: str) -> Path:
-    shape, random = SHAPES[name], np.random.default_rng(0)
+def _begin(path: Path, shape: Shape, random: np.random.Generator) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(shape.layers)
     writer.add_context_length(2**17)
@@ -50,11 +50,24 @@ def write(path: Path, name: str) -> Path:
         words |= {} if word in (b"th", b"the") else {word: None}
     special = dict.fromkeys(tiny_models.MARKERS, gguf.TokenType.CONTROL)
     tiny_models.add_byte_pairs(writer, "gpt-2", list(words), special)
+    return writer
 
+
+def _layer_sizes(shape: Shape) -> dict[str, tuple[int, int]]:
     width, kv_width = shape.width, shape.width // shape.heads * shape.kv_heads
     sizes = {"attn_q": (width, width), "attn_k": (kv_width, width), "attn_v": (kv_width, width)}
     sizes |= {"attn_output": (width, width), "ffn_down": (width, shape.feed_forward)}
-    sizes |= dict.fromkeys(["ffn_gate", "ffn_up"], (shape.feed_forward, width))
+    return sizes | dict.fromkeys(["ffn_gate", "ffn_up"], (shape.feed_forward, width))
+
+
+def _norms(shape: Shape) -> list[str]:
+    owners = ["output", *(f"blk.{n}.{key}" for n in range(shape.layers) for key in ("attn", "ffn"))]
+    return [f"{owner}_norm.weight" for owner in owners]
+
+
+def write(path: Path, name: str) -> Path:
+    shape, random = SHAPES[name], np.random.default_rng(0)
+    writer, width, sizes = _begin(path, shape, random), shape.width, _layer_sizes(shape)
 
     def matrix(size: tuple[int, int], deviation: float) -> np.ndarray:
         values = random.standard_normal(size, np.float32) * np.float32(deviation / size[1] ** 0.5)
@@ -66,6 +79,29 @@ def write(path: Path, name: str) -> Path:
     matrices |= {f"blk.{n}.{key}": values for n in range(shape.layers) for key, values in block.items()}
     for key, values in matrices.items():
         writer.add_tensor(f"{key}.weight", values, raw_dtype=shape.quant)
-    norms = ["output", *(f"blk.{n}.{key}" for n in range(shape.layers) for key in ("attn", "ffn"))]
-    tiny_models.save(writer, {f"{key}_norm.weight": np.ones(width, np.float32) for key in norms})
+    tiny_models.save(writer, {key: np.ones(width, np.float32) for key in _norms(shape)})
+    return path
+
+
+def write_hollow(path: Path, name: str) -> Path:
+    """Write only the header, at once. The weights are a hole in the file, and so all zero."""
+    shape = SHAPES[name]
+    writer = _begin(path, shape, np.random.default_rng(0))
+    sizes = dict.fromkeys(["token_embd", "output"], (N_VOCAB, shape.width))
+    sizes |= {
+        f"blk.{n}.{key}": size for n in range(shape.layers) for key, size in _layer_sizes(shape).items()
+    }
+    for key, size in sizes.items():
+        rows, length = gguf.quant_shape_to_byte_shape(size, shape.quant)
+        writer.add_tensor_info(
+            f"{key}.weight", (rows, length), np.dtype(np.uint8), rows * length, shape.quant
+        )
+    for key in _norms(shape):
+        writer.add_tensor_info(key, [shape.width], np.dtype(np.float32), 4 * shape.width)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    header = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
+    os.truncate(path, header + sum(each.nbytes for each in writer.tensors[0].values()))
     return path

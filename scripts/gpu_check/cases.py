@@ -18,6 +18,8 @@ from typing import Any, Literal
 import numpy as np
 
 import llamapy
+from llamapy._loading.devices import find
+from llamapy._safe.device_speed import time_product
 
 TOLERANCE = 0.05  # of logits whose deviation is about 1. GPUs multiply in half precision.
 PROMPT = list(range(100, 140))
@@ -135,6 +137,26 @@ def threads_open_and_close(machine: Machine) -> str:
     return "32 replies from 8 threads equal their solo runs"
 
 
+def replicas(machine: Machine) -> str:
+    model = machine.load(replicas=2)
+    homes = [set(each.layers) for each in model.placement.replicas]
+    assert homes == [{gpu} for gpu in machine.gpus], f"the replicas are on {homes}"
+    expected = logits(llamapy.Model(machine.path, n_gpu_layers=0))[0]
+    with model.context(n_ctx=256) as context, ThreadPoolExecutor(8) as pool:
+        prompts = [[5 + number, *PROMPT] for number in range(32)]
+        busy = [context.stream(prompt, max_tokens=16, ignore_eos=True) for prompt in prompts]
+        found = list(pool.map(lambda _: context.sequence().feed(PROMPT).logits, range(16)))
+        assert all(sum(len(chunk.tokens) for chunk in stream) == 16 for stream in busy)
+    error = np.abs(np.stack(found) - expected).max()
+    assert error < TOLERANCE, f"the logits are {error:.4f} from the CPU's"
+    return f"{model.placement.summary}, within {error:.4f} of the CPU"
+
+
+def timing(machine: Machine) -> str:
+    times = [f"{name} {1000 * time_product(find(name)):.3f} ms" for name in machine.gpus]
+    return f"a product of 64 MiB takes {', '.join(times)}"
+
+
 def exit_while_busy(machine: Machine) -> str:
     stream = machine.load().context().stream(PROMPT, ignore_eos=True)
     next(stream)
@@ -212,7 +234,7 @@ CASES: dict[str, Callable[[Machine], str]] = {
     for case in (
         *(default, partial_offload, layer_split, main_gpu, override, row_split, tensor_split),
         *(quantized_cache, context_too_large, threads_open_and_close, exit_while_busy, save_and_load),
-        *(hooks, torch_first, torch_after, estimate, memory_returns),
+        *(hooks, torch_first, torch_after, estimate, memory_returns, replicas, timing),
     )
 }
 

@@ -1,14 +1,15 @@
 """A model that is larger than its GPUs. Workers that are told of little memory stand for small GPUs."""
 
-import gc
+import warnings
 
 import pytest
-from helpers import GREEDY, Worker, assert_close, cli, fresh_logits, tokens
+from helpers import GREEDY, assert_close, cli, fresh_logits, tokens, workers
 
 import llamapy
 from llamapy._loading import measuring
-from llamapy._safe import workers
 from llamapy._util import host
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*do not fit the GPUs")
 
 MIB = 2**20
 LAYERS, EXPERTS = 12, 3 * 16 * 128 * 256 * 4  # the bytes of one layer's
@@ -22,12 +23,8 @@ def moe(tiny_file):
 @pytest.fixture(scope="module")
 def small(rpc, with_memory):
     """Two unequal workers, which together have half of the memory that the experts take."""
-    started = [Worker(env=with_memory(mib)) for mib in (14, 22)]
-    yield [llamapy.connect(worker.address)[0] for worker in started]
-    gc.collect()
-    workers._connected.clear()
-    for worker in started:
-        worker.stop()
+    with workers(with_memory(14), with_memory(22)) as devices:
+        yield devices
 
 
 LITTLE = {"n_ctx": 256, "n_ubatch": 16}
@@ -168,3 +165,24 @@ def test_a_gpu_in_main_memory_is_counted_with_it(monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 100 * MIB)
     assert measuring.fits({"CPU": 40 * MIB, "iGPU": 50 * MIB}, layout)
     assert not measuring.fits({"CPU": 60 * MIB, "iGPU": 50 * MIB}, layout)
+
+
+def test_one_warning_says_what_the_fit_has_left_on_the_cpu(moe, tiny_file, small, path, recwarn):
+    warnings.simplefilter("always")
+    dense = tiny_file(layers=16, width=256)
+    for quiet in ({"n_gpu_layers": 2}, {"n_gpu_layers": 0}):
+        llamapy.Model(dense, devices=small, **quiet)
+    llamapy.Model(path, devices=small, fit_ctx=LITTLE)
+    llamapy.Model(moe, devices=small, fit_ctx=LITTLE, n_cpu_moe="all")
+    assert not recwarn
+    placement = llamapy.Model(dense, devices=small, fit_ctx=LITTLE).placement
+    n_experts = list(llamapy.Model(moe, devices=small, fit_ctx=LITTLE).placement.experts.values()).count(
+        "CPU"
+    )
+    assert [str(each.message).partition(" do not fit")[0] for each in recwarn] == [
+        f"{placement.layers.count('CPU')} of 17 layers",
+        f"the experts of {n_experts} layers",
+    ]
+    assert all(
+        "A smaller quantization" in str(each.message) and each.filename == __file__ for each in recwarn
+    )

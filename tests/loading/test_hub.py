@@ -5,10 +5,7 @@ import json
 import os
 import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import checkpoints
 import pytest
@@ -18,70 +15,6 @@ import llamapy
 from llamapy._loading import hub_names
 
 pytestmark = pytest.mark.one_engine
-
-
-class Hub(ThreadingHTTPServer):
-    """One repository, "us/model"."""
-
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.downloads, self.commit = {}, [], "a" * 40
-        self.is_silent, self.is_private, self.stopping = False, False, threading.Event()
-        self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "LLAMAPY_CACHE": str(home)}
-        self.env |= {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
-        self.env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
-
-    def open(self, *arguments, name="us/model", **options):
-        """The name of the file that gets loaded."""
-        first = cli("info", name, *arguments, env=self.env | options).stdout.splitlines()[0]
-        return first.rpartition("/")[2]
-
-    def refusal(self, *arguments):
-        return cli("info", *arguments, env=self.env, status=1).stderr
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
-        name = path.partition("/us/model/resolve/")[2].partition("/")[2]
-        if self.server.is_silent:
-            self.server.stopping.wait()
-        elif self.server.is_private:
-            self.answer(401, b"{}")
-        elif re.fullmatch("/api/models/us/model(/revision/main)?", path):
-            siblings = [{"rfilename": name} for name in files]
-            self.answer(200, json.dumps({"id": "us/model", "siblings": siblings}).encode())
-        elif name in files:
-            self.server.downloads += [name] * (self.command == "GET")
-            self.answer(200, files[name])
-        else:
-            self.answer(404, b"{}")
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body):
-        self.send_response(status)
-        headers = {
-            "ETag": hashlib.sha256(body).hexdigest(),
-            "X-Repo-Commit": self.server.commit,
-            "Content-Length": len(body),
-        }
-        for header in (headers if status == 200 else headers | {"X-Error-Code": "RepoNotFound"}).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with Hub(tmp_path / "home") as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
-        yield hub
-        hub.stopping.set()
-        hub.shutdown()
 
 
 def test_quant_picks_a_file_or_its_shards(hub, tiny_file, path):

@@ -1,7 +1,6 @@
 """Real splits. The engine takes a worker's device for a GPU, so two on loopback stand for two GPUs."""
 
 import collections
-import gc
 import math
 import signal
 import socket
@@ -10,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import GREEDY, Worker, assert_close, cli, fresh_logits, script, tokens, wait_until
+from helpers import GREEDY, assert_close, cli, fresh_logits, script, tokens, wait_until, workers
 
 import llamapy
-from llamapy._safe import workers
 
 PROMPT = "The capital of France is"
 MIB = 2**20
@@ -22,12 +20,8 @@ ENGINES_ATTENTION = {"n_ctx": 64, "flash_attn": True}  # a worker has no other, 
 
 @pytest.fixture(scope="module")
 def pair(rpc):
-    started = [Worker(), Worker()]
-    yield [llamapy.connect(worker.address)[0] for worker in started]
-    gc.collect()  # a model that outlived its worker would end the process
-    workers._connected.clear()
-    for worker in started:
-        worker.stop()
+    with workers() as devices:
+        yield devices
 
 
 def counts(model, devices):

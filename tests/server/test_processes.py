@@ -103,6 +103,54 @@ def test_a_model_makes_way_for_one_that_needs_its_devices(two, start_worker):
         assert (server.health("a"), server.health("b"), len(server.children)) == ("unloaded", "ready", 1)
 
 
+def config(tmp_path, defaults, **tables):
+    text = "".join(f"[models.{name}]\n{table}\n" for name, table in tables.items())
+    (tmp_path / "server.toml").write_text(f"[defaults]\n{defaults}\n{text}")
+    return "--config", tmp_path / "server.toml"
+
+
+def test_names_on_separate_workers_both_stay(path, start_worker, tmp_path):
+    defaults = f"model = '{path}'\nrpc = '{start_worker().address},{start_worker().address}'"
+    with Server(*config(tmp_path, defaults, a="devices = ['rpc0']", b="devices = [1]")) as server:
+        for name in "abab":
+            ask(server, name)
+        assert [server.health(name, "placement").keys() - {"CPU"} for name in "ab"] == [{"RPC0"}, {"RPC1"}]
+        assert (server.log.count("is loaded"), "is unloaded" in server.log) == (2, False)
+        assert "b is loaded, in" in server.log and "layers: 3 on RPC1" in server.log
+
+
+@pytest.mark.parametrize("fault", ["devices = ['CUDA7']", "rpc = '127.0.0.1:1'"])
+def test_a_name_with_a_missing_device_unloads_no_other(path, tmp_path, rpc, fault):
+    with Server(*config(tmp_path, f"model = '{path}'", a="", b=fault)) as server:
+        ask(server, "a")
+        with pytest.raises(openai.InternalServerError, match=r"no device|cannot reach"):
+            ask(server, "b")
+        assert (server.health("a"), server.health("b")) == ("ready", "down")
+
+
+@pytest.mark.parametrize("where", ["flag", "file"])
+def test_replicas_show_in_health_and_the_cache_in_metrics(path, start_worker, tmp_path, where):
+    given = ["--replicas", "2"] if where == "flag" else config(tmp_path, "replicas = 2")
+    rpc = f"{start_worker().address},{start_worker().address}"
+    with Server(f"a={path}", "--rpc", rpc, "-np", "1", "-c", "256", "-md", path, *given) as server:
+        for token in (5, 6, 7):
+            fields = {"max_tokens": 30, "temperature": 0, "extra_body": {"ignore_eos": True}}
+            server.openai.completions.create(model="a", prompt=[token] * 70, **fields)
+        placement = server.health("a", "placement")
+        assert [(placement[name]["replica"], placement[name]["layers"]) for name in ("RPC0", "RPC1")] == [
+            (0, 3),
+            (1, 3),
+        ]
+        assert "layers: 3 on RPC0; 3 on RPC1" in server.log
+        wait_until(lambda: (server.metric("cache_evictions"), server.metric("cache_tokens")) == (1, 2 * 99))
+        assert server.metric("cache_capacity") == 512 and server.metric("cache_stored_bytes") > 0
+        assert (
+            0
+            < server.metric("tokens_total", kind="accepted")
+            <= server.metric("tokens_total", kind="drafted")
+        )
+
+
 def test_an_idle_model_makes_way_when_memory_is_short(two, tmp_path):
     """The second process is told that no memory is free, since a test cannot fill the machine's."""
     (tmp_path / "sitecustomize.py").write_text(

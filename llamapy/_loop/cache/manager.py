@@ -37,6 +37,7 @@ class KVCacheManager:
         self._clock = itertools.count(1)
         self._saving: dict[Conversation, bool] = {}  # those that the next edits fill, and if RAM keeps each
         self.slots = [Slot(seq, self._tree.root) for seq in range(limits.n_seq_max)]
+        self.n_evictions = 0
 
     @property
     def free_cells(self) -> int:
@@ -123,6 +124,10 @@ class KVCacheManager:
             slot.reach = min(slot.reach, self._tree.cells)
 
     # Finding a prefix
+
+    def longest_match(self, tokens: list[int]) -> int:
+        """Count the leading tokens that are cached, whether or not they can be reused. Any thread may ask."""
+        return self._tree.longest_match(tokens)
 
     def longest_prefix(self, tokens: list[int], limit: int) -> Prefix:
         """Find the most of the first `limit` tokens that a request can start from."""
@@ -379,6 +384,7 @@ class KVCacheManager:
 
     def _evict(self, slot: Slot, length: int) -> None:
         if length < slot.length:
+            self.n_evictions += slot.n_to_store >= _WORTH_KEEPING and slot.own_cells >= _WORTH_KEEPING
             self._save_if_lost(slot)
             self.trim(slot, length)
             slot.n_to_store = 0

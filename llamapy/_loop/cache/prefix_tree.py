@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -31,6 +32,12 @@ class PrefixTree:
         self.root = RadixNode(None, 0, [], set())
         self.cells = 0
         self.locked_cells = 0
+        self._changing = threading.RLock()  # for `longest_match`, the one call that other threads may make
+
+    def longest_match(self, tokens: list[int]) -> int:
+        """Count how many leading tokens some sequence has too."""
+        with self._changing:
+            return next((end for end, _ in self.matches(tokens, len(tokens))), 0)
 
     def matches(self, tokens: list[int], limit: int) -> list[tuple[int, RadixNode]]:
         """Find each node that holds part of the first `limit` tokens, and where that part ends.
@@ -59,12 +66,13 @@ class PrefixTree:
         """Add new cells to a locked sequence, and return its leaf."""
         self.cells += len(tokens)
         self.locked_cells += len(tokens)
-        if len(leaf.seqs) == 1:
-            leaf.tokens += tokens
-            return leaf
-        node = RadixNode(leaf, leaf.end, list(tokens), {seq}, locks=1)
-        _attach(node)
-        return node
+        with self._changing:
+            if len(leaf.seqs) == 1:
+                leaf.tokens += tokens
+                return leaf
+            node = RadixNode(leaf, leaf.end, list(tokens), {seq}, locks=1)
+            _attach(node)
+            return node
 
     def share(self, leaf: RadixNode, seq: int) -> None:
         for node in _path(leaf):
@@ -75,17 +83,18 @@ class PrefixTree:
         left = [node for node in _path(leaf) if node.end > length]
         if not left:
             return leaf
-        if left[-1].start < length:
-            _split(left[-1], length)
-        new_leaf = left[-1].parent
-        assert new_leaf
-        for node in left:
-            node.seqs.remove(seq)
-            if node.seqs:
-                _merge_with_child(node)
-            else:
-                _detach(node)
-                self.cells -= len(node.tokens)
+        with self._changing:
+            if left[-1].start < length:
+                _split(left[-1], length)
+            new_leaf = left[-1].parent
+            assert new_leaf
+            for node in left:
+                node.seqs.remove(seq)
+                if node.seqs:
+                    _merge_with_child(node)
+                else:
+                    _detach(node)
+                    self.cells -= len(node.tokens)
         return new_leaf
 
     def lock(self, leaf: RadixNode) -> None:

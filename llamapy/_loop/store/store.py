@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from ..._safe import process
@@ -17,6 +17,8 @@ from .conversation import Conversation, pack, resume_point
 from .disk_folder import DiskFolder
 
 _MAX_BACKLOG = 2**30  # bytes that wait for a slow disk, past which the scheduler holds further evictions back
+
+Answers = deque[tuple[LoopRequest, Conversation | None]]
 
 _logger = logging.getLogger("llamapy")
 
@@ -31,7 +33,7 @@ def _run_on_a_thread(work: Callable[[], None]) -> None:
 
 
 class ConversationStore:
-    """Owns the conversations that a cache has given up. Any thread may use it.
+    """Owns the conversations that a cache has given up, or the caches of all replicas. Any thread may use it.
 
     A conversation that waits for the disk is never dropped, and can be restored meanwhile. Only
     `write_missing` and `wait_until_written` wait for the disk.
@@ -44,7 +46,7 @@ class ConversationStore:
         folder: DiskFolder | None = None,
         run_aside: Callable[[Callable[[], None]], None] = _run_on_a_thread,
     ) -> None:
-        self.on_progress: Callable[[], None] = lambda: None  # after a lookup, and when the disk catches up
+        self.watchers: list[Callable[[], None]] = []  # called after a lookup, and when the disk catches up
         self.has_disk = folder is not None
         self._limits, self._folder, self._run_aside = limits, folder, run_aside
         self._ram = BudgetShare(budget or HostBudget(0))
@@ -52,11 +54,14 @@ class ConversationStore:
         self._backlog_bytes = 0
         self._queuing, self._writing = threading.Lock(), threading.Lock()
         self._has_writer = self._has_warned = False
-        self._found: deque[tuple[LoopRequest, Conversation | None]] = deque()
 
     @property
     def ram_limit(self) -> int:
         return self._ram.budget.limit
+
+    @property
+    def ram_bytes(self) -> int:
+        return sum(each.size for each in self._ram.conversations)
 
     @property
     def disk_limit(self) -> int:
@@ -94,8 +99,8 @@ class ConversationStore:
     def free_ram(self) -> None:
         self._ram.keep(lambda _: False)
 
-    def look_up(self, step: LookUpStep, adapters: str) -> None:
-        """Start to read the best file for a request. `take_found` will have the answer."""
+    def look_up(self, step: LookUpStep, adapters: str, answers: Answers) -> None:
+        """Start to read the best file for a request. The answer will be added to `answers`."""
 
         def find() -> None:
             found = None
@@ -103,14 +108,10 @@ class ConversationStore:
                 with suppress(MemoryError):
                     found = self._folder.find(adapters, step.tokens, step.least) if self._folder else None
             finally:
-                self._found.append((step.request, found))
-                self.on_progress()
+                answers.append((step.request, found))
+                self._tell_watchers()
 
         self._run_aside(find)
-
-    def take_found(self) -> Iterator[tuple[LoopRequest, Conversation | None]]:
-        while self._found:
-            yield self._found.popleft()
 
     def write_missing(self) -> None:
         """Look at the folder again, and queue the conversations in RAM whose files have been deleted.
@@ -177,4 +178,8 @@ class ConversationStore:
             was_behind = self.is_behind
             self._backlog_bytes -= self._backlog.pop(conversation)
         if was_behind:
-            self.on_progress()
+            self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
+        for watcher in self.watchers:
+            watcher()

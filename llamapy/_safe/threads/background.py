@@ -13,6 +13,7 @@ from . import turns, waiting
 _T = TypeVar("_T")
 
 ProgressCallback = Callable[[float], object]
+Report = Callable[[float], bool]
 
 
 class Task:
@@ -26,6 +27,10 @@ class Task:
         """Pass on progress, and say whether to go on. Fits `llama_progress_callback`."""
         self.events.put(fraction)
         return not self.cancelled
+
+    def part(self, number: int, count: int) -> Report:
+        """Make the `report` of one of several equal parts of the work."""
+        return lambda fraction: self.report((number + fraction) / count)
 
     def close(self) -> None:
         self.cancelled = True

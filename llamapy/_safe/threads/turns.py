@@ -13,7 +13,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -71,9 +71,15 @@ class Turn:
     """
 
     shared: frozenset[str] = frozenset()
+    shared_in_setup: frozenset[str] = frozenset()  # what loading, opening and freeing need as well
 
     def __bool__(self) -> bool:
         return bool(self.shared)
+
+    @property
+    def for_setup(self) -> Turn:
+        """The wider turn in which things are loaded, opened and freed."""
+        return Turn(self.shared | self.shared_in_setup)
 
     def __enter__(self) -> None:
         if not self.shared:
@@ -111,13 +117,11 @@ class Turn:
 
         A finalizer must never wait, since it may have interrupted code whose locks the turn's holder needs.
         """
-        own = _this.ticket
-        if not self.shared or (
-            own and self.shared <= own.shared and not (_this.in_hook or _this.is_computing)
-        ):
+        own, needed = _this.ticket, self.for_setup.shared
+        if not needed or (own and needed <= own.shared and not (_this.in_hook or _this.is_computing)):
             free()
             return
-        ticket = _Ticket(self.shared, is_cleanup=True)
+        ticket = _Ticket(needed, is_cleanup=True)
         if own or ticket.ahead():
             try:
                 _thread.start_new_thread(_clean_up, (ticket, free))  # `threading` takes locks of its own
@@ -159,8 +163,9 @@ class _Computing:
 computing = _Computing()
 
 
-def together(turns: Iterable[Turn]) -> Turn:
-    return Turn(frozenset().union(*(turn.shared for turn in turns)))
+def together(turns: Collection[Turn]) -> Turn:
+    shared = frozenset[str]().union(*(turn.shared for turn in turns))
+    return Turn(shared, frozenset[str]().union(*(turn.shared_in_setup for turn in turns)))
 
 
 def wait_until_idle(seconds: float) -> None:
