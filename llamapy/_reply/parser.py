@@ -69,6 +69,7 @@ class ReplyParser:
         self.n_calls = 0  # outside thoughts
         self.stopped = False
         self.stop_string: str | None = None
+        self._is_call_broken = False  # the last one, which then stays text
         self._reading = self._read()
         self._advance("")
 
@@ -304,6 +305,8 @@ class ReplyParser:
             length = yield from self._cursor.ahead(form.tail, or_end=True)
             if form.tail and length is not None:
                 read.append(self._cursor.skip(length))
+                if is_real and self._is_call_broken:
+                    self._parts.say(read[-1])
                 break
             if not (text := (yield from self._call(form, form.between, is_real))):
                 break
@@ -330,7 +333,9 @@ class ReplyParser:
             if is_real:
                 parts.show_markers()
                 parts.say(text)
+            self._is_call_broken = True
             return text
+        self._is_call_broken = False
         if is_wanted:
             self.n_calls += 1
             parts.add_call(call)
