@@ -161,6 +161,8 @@ def test_a_context_goes_on_after_its_sibling_has_freed_memory_on_the_worker(star
 
 def test_auto_fits_as_many_layers_as_small_devices_hold(start_worker, with_memory, smol):
     source = """
+        import warnings
+        warnings.filterwarnings("ignore", ".* of 31 layers do not fit")
         import pytest
         small, large, tiny = (llamapy.connect(address)[0] for address in sys.argv[2:])
         def load(**options):
