@@ -63,16 +63,16 @@ class _Finder:
             yield self._on_disk(self._conversion(found))
 
     def _of_gguf(self, found: Repository, name: str) -> Preview:
-        path = self._header(found, name, has_tokens=True)
+        path = self._header(found, name)
         projector = hub_names.projector_for(name, found.files) if self._finds_projector else None
         return Preview(
             path,
-            self._header(found, projector, has_tokens=False) if projector else None,
+            self._header(found, projector) if projector else None,
             Path(found.label, name) if path in self._fetched else path,
             hub_names.short_name(name, found.files),
         )
 
-    def _header(self, found: Repository, name: str, has_tokens: bool) -> Path:
+    def _header(self, found: Repository, name: str) -> Path:
         """Return a file's first shard: the real one if all are on disk, and otherwise a stand-in."""
         named, shards = self._named, shard_names(name)
         if absent := sorted(set(shards) - set(found.files)):
@@ -88,8 +88,7 @@ class _Finder:
         for shard, target in zip(shards, targets, strict=True):
             if self._fetched.get(target) != shard:
                 with hub.asking(f"{found.label}/{shard}"):
-                    is_first = has_tokens and shard == shards[0]
-                    headers.fetch_header(found.label, shard, named.revision, target, has_tokens=is_first)
+                    headers.fetch_header(found.label, shard, named.revision, target)
                 self._fetched[target] = shard
         return targets[0]
 

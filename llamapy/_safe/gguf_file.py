@@ -87,19 +87,6 @@ def shard_names(name: str) -> list[str]:
     return [f"{match['stem']}-{n + 1:05}-of-{match['count']}.gguf" for n in range(int(match["count"]))]
 
 
-def has_whole_header(path: Path) -> bool:
-    """Tell whether the start of a file is enough to read its header, or to see that it is no GGUF file."""
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            return True
-    process.start()
-    params = native.gguf_init_params(no_alloc=True)
-    header = native.gguf_init_from_file(os.fsencode(path), params)
-    if header:
-        native.gguf_free(header)
-    return bool(header)
-
-
 class GgufFile:
     """A file, with its fellow shards. Raises `FileNotFoundError` and `LoadError`."""
 

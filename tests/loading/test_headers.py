@@ -126,3 +126,15 @@ def test_safetensors_have_a_header_once_they_are_converted(hub, tmp_path):
     assert hub.downloads == []
     file = cli("pull", "us/model", env=hub.env).stdout.strip()
     assert [each["file"] for each in estimates(hub, "us/model")] == [file]
+
+
+def test_an_unknown_type_of_tensor_is_refused_from_the_header_with_one_complaint(hub, path):
+    data = bytearray(path.read_bytes() + bytes(2**22))
+    at = data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8
+    data[at : at + 4] = (999).to_bytes(4, "little")
+    hub.files = {"m.gguf": bytes(data)}
+    done = cli("estimate", "us/model", "-v", env=hub.env, status=1)
+    assert (done.stderr.count("invalid ggml type 999"), hub.n_sent) == (
+        2,
+        2**16,
+    )  # in the log, and in the error
