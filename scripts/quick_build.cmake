@@ -1,9 +1,10 @@
-# The tests' engine comes with libraries that nothing here calls. Without optimization, they take half as long to build.
-function(llamapy_hurry_unused_targets)
+# The tests' engine comes with libraries that nothing here calls. They are built empty, which saves minutes.
+function(llamapy_empty_unused_targets)
+  file(WRITE "${CMAKE_BINARY_DIR}/unused.cpp" "void llamapy_unused() {}\n")
   foreach(target llama-common cpp-httplib)
     if(TARGET ${target})
-      target_compile_options(${target} PRIVATE -O0)
+      set_property(TARGET ${target} PROPERTY SOURCES "${CMAKE_BINARY_DIR}/unused.cpp")
     endif()
   endforeach()
 endfunction()
-cmake_language(DEFER DIRECTORY "${CMAKE_SOURCE_DIR}" CALL llamapy_hurry_unused_targets)
+cmake_language(DEFER DIRECTORY "${CMAKE_SOURCE_DIR}" CALL llamapy_empty_unused_targets)

@@ -74,6 +74,13 @@ class Client:
         return "".join(parts)
 
 
+def _is_loading(port: int) -> bool:
+    """llama.cpp's server listens before it has its model."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == http.client.SERVICE_UNAVAILABLE
+
+
 @contextmanager
 def serving(contender: Contender, seed: int) -> Iterator[Client]:
     """Start a server, have it load its model, and end it after the block."""
@@ -85,6 +92,8 @@ def serving(contender: Contender, seed: int) -> Iterator[Client]:
     )
     try:
         wait_for_port(port, server)
+        while _is_loading(port):
+            time.sleep(0.1)
         client = Client(port, contender.holding, seed)
         client.ask([{"role": "user", "content": "Count to twenty."}], 16)
         client.waits.clear()
