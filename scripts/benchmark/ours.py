@@ -371,7 +371,9 @@ class Ours:
             return status
 
         with mock.patch.object(native, "llamapy_batch_launch", timed):
-            self._stream(work.SHORT_PROMPT, 2000, logits_processor=lambda _, logits: logits)
+            self._opened("model", draft=None).generate(
+                work.SHORT_PROMPT, max_tokens=2000, ignore_eos=True, logits_processor=lambda _, logits: logits
+            )
         return [1e6 * statistics.median(gaps[start : start + 200]) for start in (10, 1800)]
 
 
