@@ -23,6 +23,11 @@ class Rules:
         self._names: dict[tuple[str, str, str], str] = {}
         self._count = 0
 
+    def copy(self) -> Rules:
+        other = Rules(self.symbols)
+        other._lines, other._names, other._count = self._lines.copy(), self._names.copy(), self._count
+        return other
+
     def name(self) -> str:
         """Return a new name, to `define` later."""
         self._count += 1

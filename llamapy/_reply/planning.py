@@ -58,12 +58,19 @@ def _loosened(tools: str, form: Format) -> ToolSchemas:
     return call_rules.loosened(_enforceable(tools), form)
 
 
+@functools.lru_cache(maxsize=8)
+def _call_rules(tools: str, form: Format, several: bool, is_whole: bool) -> tuple[Rules, str | None]:
+    """Write the rules for calls of these tools, if there are any, and name the rule of a section."""
+    rules, schemas = Rules(form.symbols), json.loads(tools)
+    return rules, call_rules.sections(rules, form, schemas, several, is_whole) if schemas else None
+
+
 def _with_grammars(unheld: Guidance, demands: Demands, schemas: ToolSchemas) -> Guidance:
     unheld, tools = replace(unheld, relaxed_tools=schemas.relaxed), schemas.enforced
     syntax, form = unheld.syntax, unheld.syntax.form
-    rules = Rules(form.symbols)
     is_whole = bool(demands.answer or demands.must_call)
-    calls = call_rules.sections(rules, form, tools, syntax.parallel_calls, is_whole) if tools else None
+    shared, calls = _call_rules(json.dumps(tools), form, syntax.parallel_calls, is_whole)
+    rules = shared.copy()
 
     def compiled(*starts: str, run_on: str = "") -> Grammar:
         larks = (rules.grammar(f"({start}) {run_on}" if run_on else start) for start in starts)
