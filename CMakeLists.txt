@@ -95,15 +95,19 @@ if(ENGINE_ROUTE STREQUAL "source")
 else()
   set(rpath "${engine_folders}")
   if(WIN32)
-    file(SHA256 "${ENGINE_PREFIX}/bin/llama.dll" hash)
-  else()
-    file(SHA256 "${llama_library}" hash)
+    # What was linked is only the import library. MinGW starts a DLL's name with "lib", and MSVC does not.
+    find_file(llama_dll NAMES llama.dll libllama.dll PATHS "${ENGINE_PREFIX}/bin" REQUIRED
+              NO_DEFAULT_PATH NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
+    set(llama_library "${llama_dll}")
   endif()
+  file(SHA256 "${llama_library}" hash)
   file(WRITE "${CMAKE_BINARY_DIR}/engine.txt" "${ENGINE_ROUTE}\n${ENGINE_PREFIX}\n${hash}\n${ENGINE_UNASKED}\n")
 endif()
 set_target_properties(llamapy PROPERTIES INSTALL_RPATH "${rpath}")
 
 install(TARGETS llamapy LIBRARY DESTINATION llamapy/_lib RUNTIME DESTINATION llamapy/_lib)
 install(FILES "${CMAKE_BINARY_DIR}/engine.txt" DESTINATION llamapy/_lib)
+# Why the build passed over a GPU that it found, for llamapy/_safe/unused_gpu.py.
+install(FILES "${GPU_PROBLEMS}" DESTINATION llamapy/_lib OPTIONAL)
 # This engine's own mirror takes the place of the committed one, which is the pin's.
 install(FILES "${mirror}" DESTINATION llamapy)

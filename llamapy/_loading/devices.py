@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from .._safe import workers
 from .._safe.devices import Device, DeviceHandle, local
+from .._safe.unused_gpu import install_command
 from .._util.errors import DeviceError
 
 DeviceLike = Device | str | int
@@ -50,8 +51,8 @@ def refusal(reason: str, kind: type[DeviceError] = DeviceError) -> DeviceError:
     message = f"{reason}. The devices are {listed}."
     if not any(device.kind in ("gpu", "igpu") for device in found):
         message += (
-            " This engine sees no GPU: reinstall llamapy with CMAKE_ARGS=-DGGML_CUDA=ON"
-            " (or GGML_METAL, GGML_VULKAN, GGML_HIP), or connect to a worker."
+            " This engine sees no GPU. Connect to a worker, or build with GGML_CUDA, GGML_METAL, GGML_VULKAN"
+            f" or GGML_HIP, as in: {install_command('GGML_CUDA')}"
         )
     return kind(message)
 

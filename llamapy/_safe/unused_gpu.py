@@ -6,7 +6,7 @@ import os
 import platform
 import shutil
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -48,7 +48,15 @@ def _makers() -> set[_Maker]:
     return found
 
 
-def advice(backends: Collection[str]) -> str | None:
+def install_command(option: str) -> str:
+    """Return the command that builds with one of ggml's options, for this system's shells."""
+    install = "pip install --force-reinstall --no-deps"
+    if sys.platform == "win32":  # cmd and PowerShell set a variable in different ways
+        return f"{install} --config-settings cmake.define.{option}=ON ."
+    return f"CMAKE_ARGS=-D{option}=ON {install} ."
+
+
+def advice(backends: Collection[str], build_problems: Sequence[str] = ()) -> str | None:
     """Say how to use this machine's GPU, for an engine with these backends that sees none.
 
     None if there is none, or if the user hides them.
@@ -57,15 +65,21 @@ def advice(backends: Collection[str]) -> str | None:
         return None
     found = _makers()
     maker = next((each for each in (_NVIDIA, _AMD, _INTEL, _APPLE) if each in found), None)
-    if maker is None:
-        return None
-    if backend := next((name for name in maker.backends if name in backends), None):
+    if maker and (backend := next((name for name in maker.backends if name in backends), None)):
         return (
             f"this machine has {maker.gpu}, but llama.cpp's {backend} backend cannot use it, so models run "
             "on the CPU. Install or update the GPU's driver; `llamapy devices --verbose` shows the reason."
         )
+    if build_problems:
+        return (
+            "llamapy found a GPU when it was installed, but could not build for it, so models run on the "
+            f"CPU. {' '.join(each.rstrip('.') + '.' for each in build_problems)} Mend that, and then in a "
+            "clone of llamapy run: pip install --force-reinstall --no-deps --verbose ."
+        )
+    if maker is None:
+        return None
     return (
         f"this machine has {maker.gpu}, but llamapy's llama.cpp was built without a backend for it, so "
         f"models run on the CPU. Install {maker.toolkit}, and then in a clone of llamapy run: "
-        f"CMAKE_ARGS=-D{maker.option}=ON pip install --force-reinstall --no-deps ."
+        f"{install_command(maker.option)}"
     )

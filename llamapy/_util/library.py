@@ -63,6 +63,8 @@ class Library:
         built = (folder / "engine.txt").read_text("utf-8").splitlines()
         self.route, prefix, digest, unasked, *toolkits = built
         self.prefix = folder / prefix
+        problems = folder / "gpu-problems.txt"
+        self.gpu_problems = problems.read_text("utf-8", "replace").splitlines() if problems.exists() else []
         try:
             if sys.platform == "win32":
                 for each in dll_folders(self.prefix, toolkits, os.environ):

@@ -1,5 +1,6 @@
 """Each way to install, into a clean environment outside the checkout. None contacts upstream."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -44,6 +45,16 @@ cmake_minimum_required(VERSION 3.21)
 project(stand_in NONE)
 if(GGML_CUDA AND "$ENV{BROKEN_CUDA}")
   message(FATAL_ERROR "unsupported compiler")
+endif()
+if(GGML_CUDA AND EXISTS ${CMAKE_SOURCE_DIR}/kernel.cu)
+  enable_language(CXX)
+  find_package(CUDAToolkit)
+  set(CMAKE_CUDA_ARCHITECTURES 90)
+  enable_language(CUDA)
+  add_library(kernel kernel.cu)
+  set_target_properties(kernel PROPERTIES CUDA_RUNTIME_LIBRARY Shared)
+  target_link_libraries(kernel PRIVATE CUDA::cudart)
+  install(TARGETS kernel DESTINATION lib)
 endif()
 get_cmake_property(names CACHE_VARIABLES)
 foreach(name IN LISTS names)
@@ -257,12 +268,25 @@ def test_a_toolkit_outside_the_loaders_path_and_a_reproducible_build(clone, upst
 CUDA = {"nvidia-smi": "echo 'GPU 0: NVIDIA L4'", "nvcc": "true"}
 HIP = {
     "rocminfo": "printf '  Name:  gfx1100\\n  Name:  gfx90a\\n  Name:  gfx1100\\n'",
-    "hipconfig": '[ "$1" = -R ] && echo /rocm || echo /rocm/llvm/bin',
+    "hipconfig": '[ "$1" = -R ] && echo "$VULKAN_SDK" || echo /rocm/llvm/bin',
 }
 VULKAN = {"vulkaninfo": "echo 'deviceType = PHYSICAL_DEVICE_TYPE_DISCRETE_GPU'", "glslc": "true"}
 MACHINES = {
     "NVIDIA": (CUDA | VULKAN, {}, [], "GGML_CUDA=ON"),
     "AMD": (HIP | VULKAN, {}, [], "GGML_HIP=ON GPU_TARGETS=gfx1100;gfx90a"),
+    "AMD, with a GPU that rocBLAS lacks": (
+        HIP | {"rocminfo": HIP["rocminfo"] + "; echo 'Name: gfx1036'"},
+        {},
+        [],
+        "GGML_HIP=ON GPU_TARGETS=gfx1100;gfx90a",
+    ),
+    "AMD, with only such a GPU": (
+        HIP | VULKAN | {"rocminfo": "echo 'Name: gfx110'"},
+        {},
+        [],
+        "GGML_VULKAN=ON",
+    ),
+    "Vulkan without SPIRV-Headers": (VULKAN, {}, ["-DCMAKE_DISABLE_FIND_PACKAGE_SPIRV-Headers=ON"], ""),
     "Vulkan": (VULKAN, {}, [], "GGML_VULKAN=ON"),
     "toolkits and no GPU": (
         {
@@ -284,15 +308,22 @@ MACHINES = {
     "portable": (CUDA, {"LLAMAPY_PORTABLE": "1"}, [], ""),
     "a toolkit that fails": (CUDA | VULKAN, {"BROKEN_CUDA": "1"}, [], "GGML_VULKAN=ON"),
 }
+PROBLEMS = {
+    "AMD, with only such a GPU": "does not support gfx110.",
+    "Vulkan without SPIRV-Headers": "SPIRV-Headers is not installed.",
+    "a toolkit that fails": "(message): unsupported compiler",
+}
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_plain_build_uses_the_gpu_that_it_finds(upstream, tmp_path, machine):
     tools, env, options, expected = MACHINES[machine]
     sdk = tmp_path / "sdk"
-    for folder in ("bin", "include/vulkan"):
-        (sdk / folder).mkdir(parents=True)
-    (sdk / "include/vulkan/vulkan.h").touch()
+    (sdk / "bin").mkdir(parents=True)
+    kernels = [f"lib/rocblas/library/TensileLibrary_lazy_{target}.dat" for target in ("gfx1100", "gfx90a")]
+    for name in ("include/vulkan/vulkan.h", "share/cmake/SPIRV-Headers/SPIRV-HeadersConfig.cmake", *kernels):
+        (sdk / name).parent.mkdir(parents=True, exist_ok=True)
+        (sdk / name).touch()
     for name, command in tools.items():
         (sdk / "bin" / name).write_text(f"#!/bin/sh\n{command}\n")
         (sdk / "bin" / name).chmod(0o755)
@@ -303,6 +334,76 @@ def test_a_plain_build_uses_the_gpu_that_it_finds(upstream, tmp_path, machine):
     configure(ROOT, only_the_stand_ins, *options, **env)
     given = Path("build/engine/prefix/options.txt").read_text()
     assert " ".join(re.findall(r"(?m)^(?:GGML_(?:CUDA|HIP|VULKAN)|GPU_TARGETS)=.*", given)) == expected
+    problems = [file.read_text() for file in Path("build").glob("gpu-problems.txt")]
+    assert [text.endswith(PROBLEMS[machine] + "\n") for text in problems] == [True] * (machine in PROBLEMS)
+
+
+@pytest.mark.parametrize(
+    ("toolset", "expected"), [("", "cuda=C:/CUDA/v13"), ("v143", "v143,cuda=C:/CUDA/v13")]
+)
+def test_visual_studio_is_told_where_cuda_is(tmp_path, toolset, expected):
+    (tmp_path / "ask.cmake").write_text(
+        f'set(CMAKE_GENERATOR "Visual Studio 17 2022")\nset(CMAKE_GENERATOR_TOOLSET "{toolset}")\n'
+        f'include("{ROOT}/vendor/gpu.cmake")\ncuda_compiler_options(found)\nmessage("${{found}}")'
+    )
+    done = run("cmake", "-DCMAKE_CUDA_COMPILER=C:/CUDA/v13/bin/nvcc.exe", "-P", tmp_path / "ask.cmake")
+    assert done.stderr.strip().endswith(f";CMAKE_GENERATOR_TOOLSET={expected}")
+
+
+KERNEL = """
+#include <cuda_runtime.h>
+__global__ void twice(float * x) { x[threadIdx.x] *= 2; }
+extern "C" int runtime_version() { int version = 0; cudaRuntimeGetVersion(&version); return version; }
+"""
+
+
+@pytest.fixture
+def with_kernel(upstream, tmp_path):
+    """Gives the stand-in a CUDA file, and returns an environment whose PATH has no nvcc."""
+    if not Path("/usr/local/cuda/bin/nvcc").exists():
+        pytest.skip("this needs the CUDA toolkit in /usr/local/cuda")
+    (upstream / "kernel.cu").write_text(KERNEL)
+    folders = [each for each in os.get_exec_path() if not Path(each, "nvcc").exists()]
+    return {"PATH": os.pathsep.join([str(tmp_path / "bin"), *folders]), "LLAMAPY_SOURCE": str(upstream)}
+
+
+def test_the_real_cuda_toolkit_need_be_on_no_path(with_kernel):
+    configure(ROOT, "-DGGML_CUDA=ON", **with_kernel)
+    library = Path("build/engine/prefix/lib/libkernel.so").absolute()
+    loader = re.search(r"interpreter: (.*)\]", run("readelf", "-l", "/bin/sh").stdout)[1]
+    assert (
+        "libcudart" in run(loader, "--inhibit-cache", "--list", library, env={"LD_LIBRARY_PATH": ""}).stdout
+    )
+    assert ctypes.CDLL(library).runtime_version() >= 11_000
+
+
+def test_a_real_cuda_build_that_fails_is_recorded(with_kernel, upstream, tmp_path):
+    (upstream / "kernel.cu").write_text("#error this compiler is too new\n")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvidia-smi").write_text(f"#!/bin/sh\n{CUDA['nvidia-smi']}\n")
+    (tmp_path / "bin/nvidia-smi").chmod(0o755)
+    configure(ROOT, **with_kernel)
+    (problem,) = Path("build/gpu-problems.txt").read_text().splitlines()
+    assert problem.startswith("The build with GGML_CUDA=ON failed: ") and problem.endswith("is too new")
+
+
+@pytest.mark.before_release
+def test_the_advised_installs_on_the_real_cuda_toolkit(with_kernel, clone, upstream, tmp_path, path):
+    """One that fails leaves its reason for the warning. The command for Windows serves here too."""
+    (upstream / "kernel.cu").write_text("#error this compiler is too new\n")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvidia-smi").write_text(f"#!/bin/sh\n{CUDA['nvidia-smi']}\n")
+    (tmp_path / "bin/nvidia-smi").chmod(0o755)
+    python = install(clone, env=with_kernel)
+    assert "is too new" in run(python, "-m", "llamapy", "devices").stderr
+    (upstream / "kernel.cu").write_text(KERNEL)
+    (tmp_path / "bin/nvidia-smi").unlink()
+    words = ["--force-reinstall", "--no-deps", "--config-settings", "cmake.define.GGML_CUDA=ON", clone]
+    run(python, "-m", "pip", "install", *words, env=with_kernel)
+    source = (
+        "import ctypes; print(ctypes.CDLL(llamapy.engine().prefix / 'lib/libkernel.so').runtime_version())"
+    )
+    assert int(script(source, python=python).stdout) >= 11_000
 
 
 def test_with_no_route_the_build_lists_all_three(clone, tmp_path):

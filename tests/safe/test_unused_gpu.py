@@ -38,6 +38,19 @@ def test_the_advice_fits_the_gpu(machine, vendors, backends, words):
     assert words in unused_gpu.advice(backends)
 
 
+def test_the_command_on_windows_sets_no_variable(monkeypatch):
+    """cmd and PowerShell each have their own way to do that."""
+    monkeypatch.setattr(unused_gpu.sys, "platform", "win32")
+    command = "pip install --force-reinstall --no-deps --config-settings cmake.define.GGML_CUDA=ON ."
+    assert unused_gpu.install_command("GGML_CUDA") == command
+
+
+def test_a_build_that_failed_gives_its_reason(machine):
+    machine("0x10de")
+    said = unused_gpu.advice(["CPU"], ["The build with GGML_CUDA=ON failed: unsupported GNU version"])
+    assert "failed: unsupported GNU version." in said and "Install the CUDA toolkit" not in said
+
+
 def test_a_virtual_display_or_a_hidden_gpu_needs_no_advice(machine, monkeypatch):
     machine("0x1af4")
     assert unused_gpu.advice(["CPU"]) is None
