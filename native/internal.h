@@ -37,7 +37,8 @@ extern thread_local bool asserts_throw;  // a failed engine assertion may unwind
 void never_wait_for_this_call(const std::function<void()> & call);
 
 // log.cpp
-extern thread_local std::function<void(const char *)> log_watcher;
+using LogWatcher = std::function<void(const char *)>;
+extern thread_local const LogWatcher * log_watcher;
 void collect_log();
 bool log_pending();
 
@@ -47,5 +48,18 @@ void * symbol_beside(void * known, const char * name);  // in the same library
 std::function<double()> this_thread_clock();            // its CPU seconds, for any thread to read while it lives
 void run_on_stack(size_t size, const std::function<void()> & work);
 void with_utf8_paths(const std::function<void()> & work);
+void keep_until_thread_ends(std::shared_ptr<void> object);
+
+// This thread's own object of a type. No thread_local may have a destructor: in a MinGW build under Wine, the
+// process then crashes or hangs when threads come and go.
+template <typename T> T & per_thread() {
+    thread_local T * object = nullptr;
+    if (!object) {
+        const auto made = std::make_shared<T>();
+        keep_until_thread_ends(made);
+        object = made.get();
+    }
+    return *object;
+}
 
 }  // namespace llamapy

@@ -7,7 +7,7 @@
 
 namespace llamapy {
 
-thread_local std::function<void(const char *)> log_watcher;
+thread_local const LogWatcher * log_watcher = nullptr;
 
 namespace {
 
@@ -48,7 +48,10 @@ private:
 };
 
 // A call's lines stay with its thread, so that its exception gets its own reason.
-thread_local Lines own;
+struct OwnLog {
+    Lines lines;
+    std::string last_taken;
+};
 
 // Lines from the engine's own threads go to whoever asks next. Never freed: those threads may outlive us.
 std::mutex & stray_mutex = *new std::mutex;
@@ -60,9 +63,9 @@ void on_log(ggml_log_level level, const char * text, void *) {
         return;
     }
     if (in_call) {
-        own.add(level, text);
+        per_thread<OwnLog>().lines.add(level, text);
         if (log_watcher) {
-            log_watcher(text);
+            (*log_watcher)(text);
         }
     } else {
         const std::lock_guard lock(stray_mutex);
@@ -81,7 +84,7 @@ void collect_log() {
 }
 
 bool log_pending() {
-    return !own.empty() || any_stray;
+    return !per_thread<OwnLog>().lines.empty() || any_stray;
 }
 
 }  // namespace llamapy
@@ -89,7 +92,7 @@ bool log_pending() {
 // The next line and its ggml_log_level, or NULL. The text is valid until this thread asks again.
 LLAMAPY_EXPORT const char * llamapy_take_log(int * level) {
     using namespace llamapy;
-    thread_local std::string line;
+    auto & [own, line] = per_thread<OwnLog>();
     if (own.take(level, &line)) {
         return line.c_str();
     }

@@ -57,13 +57,14 @@ uint32_t llamapy_quantize(const char * source, const char * target, const llama_
                           llama_progress_callback progress, int32_t * cause) {
     // The quantizer has no callback, but logs "[ 12/272] name" between tensors, when none of its threads
     // is running. It catches an exception thrown from there, and reports failure.
-    const Scoped<decltype(log_watcher)> watching(log_watcher, [&](const char * line) {
+    const LogWatcher watcher = [&](const char * line) {
         const Scoped<int> keeping(errno, errno);
         int tensor = 0, total = 0;
         if (std::sscanf(line, "[%d/%d]", &tensor, &total) == 2 && !progress(float(tensor - 1) / total, nullptr)) {
             throw std::runtime_error("cancelled");
         }
-    });
+    };
+    const Scoped<const LogWatcher *> watching(log_watcher, &watcher);
     // Its output stream throws "iostream error" whatever went wrong. Only errno has the reason.
     uint32_t status = 0;
     with_utf8_paths([&] {

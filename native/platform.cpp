@@ -6,7 +6,9 @@
 #include <vector>
 
 #ifdef _WIN32
+#ifndef NOMINMAX
 #define NOMINMAX
+#endif
 #include <locale.h>
 #include <process.h>
 #include <windows.h>
@@ -56,13 +58,20 @@ std::string library_of(void * address) {
     return library ? path_of(library) : "";
 }
 
+// MinGW starts a library's name with "lib", and MSVC does not.
+HMODULE module_named(const std::string & name) {
+    const HMODULE library = GetModuleHandleA((name + ".dll").c_str());
+    return library ? library : GetModuleHandleA(("lib" + name + ".dll").c_str());
+}
+
 std::string engine_path() {
-    return path_of(GetModuleHandleW(L"llama.dll"));
+    return path_of(module_named("llama"));
 }
 
 void * find_symbol(const char * name) {
-    for (const wchar_t * library : {L"llama.dll", L"ggml.dll", L"ggml-base.dll", L"mtmd.dll"}) {
-        if (const FARPROC address = GetProcAddress(GetModuleHandleW(library), name)) {
+    for (const char * each : {"llama", "ggml", "ggml-base", "mtmd"}) {
+        const HMODULE library = module_named(each);
+        if (const FARPROC address = library ? GetProcAddress(library, name) : nullptr) {
             return reinterpret_cast<void *>(address);
         }
     }
@@ -162,6 +171,24 @@ std::function<double()> llamapy::this_thread_clock() {
         clock_gettime(clock, &time);
         return double(time.tv_sec) + double(time.tv_nsec) * 1e-9;
     };
+#endif
+}
+
+void llamapy::keep_until_thread_ends(std::shared_ptr<void> object) {
+    using Kept = std::vector<std::shared_ptr<void>>;
+#ifdef _WIN32
+    struct Ending {
+        static void WINAPI run(void * kept) { delete static_cast<Kept *>(kept); }
+    };
+    static const DWORD slot = FlsAlloc(Ending::run);
+    auto * kept = static_cast<Kept *>(FlsGetValue(slot));
+    if (!kept) {
+        FlsSetValue(slot, kept = new Kept);
+    }
+    kept->push_back(std::move(object));
+#else
+    thread_local Kept kept;
+    kept.push_back(std::move(object));
 #endif
 }
 

@@ -108,7 +108,7 @@ public:
 
 private:
     static void serve(ggml_tensor *, const ggml_tensor *, int, int, void * data) {
-        thread_local const Enrolment enrolment;
+        per_thread<Enrolment>();
         Pool & pool = *static_cast<Pool *>(data);
         const Scoped<bool> caught(asserts_throw, true);
         try {

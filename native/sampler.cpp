@@ -125,8 +125,10 @@ private:
     std::string tail_;
 };
 
-thread_local Row row;
-thread_local Candidates candidates, originals;
+// Working memory, which all the samplers on one thread share, as they do a Row.
+struct Lists {
+    Candidates candidates, originals;
+};
 
 }  // namespace
 
@@ -210,6 +212,8 @@ void llamapy_sampler::accept(llama_token token) {
 }
 
 llama_token llamapy_sampler::sample(float * logits, const uint32_t * mask, const float * raw) {
+    Row & row = per_thread<Row>();
+    Candidates &candidates = per_thread<Lists>().candidates, &originals = per_thread<Lists>().originals;
     const size_t first = logprobs.size();
     float log_total = 0;
     if (o_.n_logprobs >= 0) {
@@ -240,6 +244,7 @@ llama_token llamapy_sampler::sample(float * logits, const uint32_t * mask, const
 }
 
 void llamapy_sampler::adjust(float * logits, const uint32_t * mask) {
+    Candidates &candidates = per_thread<Lists>().candidates, &originals = per_thread<Lists>().originals;
     originals.clear();
     const auto set = [&](llama_token token, float logit) {
         originals.push_back({token, std::exchange(logits[token], logit), 0});
@@ -257,6 +262,8 @@ void llamapy_sampler::adjust(float * logits, const uint32_t * mask) {
 }
 
 llama_token llamapy_sampler::choose(const float * logits) {
+    Row & row = per_thread<Row>();
+    Candidates & candidates = per_thread<Lists>().candidates;
     float floor = o_.top_n_sigma > 0 ? row.top() - o_.top_n_sigma * row.deviation() : -INFINITY;
     if (cuts_by_floor_) {
         // A token is in the nucleus if those above it weigh less than this.
@@ -275,6 +282,7 @@ llama_token llamapy_sampler::choose(const float * logits) {
 
 // Draws from all tokens until one is in the nucleus. One that is not rules out all below it too.
 llama_token llamapy_sampler::draw(const float * logits, float floor, double nucleus) {
+    Row & row = per_thread<Row>();
     while (true) {
         row.weigh(1 / o_.temperature, floor);
         const llama_token token = row.draw(uniform());
@@ -287,6 +295,7 @@ llama_token llamapy_sampler::draw(const float * logits, float floor, double nucl
 
 // Mirostat 2 drops the tokens whose surprise, in bits, is over mu.
 llama_token llamapy_sampler::draw_mirostat(const float * logits, float floor) {
+    Row & row = per_thread<Row>();
     const float scale = 1 / o_.temperature, bit = std::log(2.0f);
     const float least = row.top() + (float(std::log(row.weigh(scale, floor))) - mu_ * bit) / scale;
     const double total = row.weigh(scale, std::clamp(least, floor, row.top()));
@@ -298,6 +307,7 @@ llama_token llamapy_sampler::draw_mirostat(const float * logits, float floor) {
 
 // By bisection, down to the precision of the logits.
 float llamapy_sampler::nucleus_floor(float floor, double nucleus) const {
+    Row & row = per_thread<Row>();
     float outside = std::max(floor, row.top() - 64), inside = row.top();
     if (nucleus == INFINITY || row.mass_above(outside) < nucleus) {
         return floor;
@@ -348,5 +358,6 @@ llama_token llamapy_sample(llamapy_sampler * sampler, float * logits, const uint
 }
 
 float llamapy_log_total(const float * logits, int32_t n_logits) {
+    Row & row = per_thread<Row>();
     return row.scan(logits, n_logits) ? row.top() + float(std::log(row.weigh(1, -INFINITY))) : NAN;
 }

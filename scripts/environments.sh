@@ -3,13 +3,35 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 ENVS=${LLAMAPY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/llamapy}/environments
 PYTHON=${PYTHON:-python3}
-LAVAPIPE=26
-export PIP_DISABLE_PIP_VERSION_CHECK=1
+LAVAPIPE=26 PEER=0.3.38 TRL=1.20.0
+QUICK_BUILD="-DCMAKE_PROJECT_INCLUDE='$ROOT/scripts/quick_build.cmake'"
+TEST_TOOLS=(anthropic httpx hypothesis openai pytest pytest-asyncio pytest-timeout pytest-xdist soundfile 'tokenizers<1')
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 # Few of the installed modules are ever imported, so each is compiled when it first is.
 unset PYTHONDONTWRITEBYTECODE
 
 has_conda_client() {
     command -v micromamba mamba conda >/dev/null
+}
+
+# conda_environment PREFIX PACKAGES...
+conda_environment() {
+    "$(command -v micromamba mamba conda | head -n 1)" create --yes --quiet --prefix "$1" \
+        --override-channels --channel conda-forge "${@:2}" >&2
+}
+
+can_install_packages() {
+    [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null
+}
+
+install_packages() {
+    echo "Installing $*" >&2
+    apt-get update -qq && apt-get install -qq --no-install-recommends "$@" >/dev/null
+}
+
+# A checksum of all that the shim and the mirror are built from.
+build_key() {
+    (cd "$ROOT" && cat pyproject.toml CMakeLists.txt native/*.* native/attention/* vendor/*.cmake scripts/generate_mirror.py | cksum)
 }
 
 # environment NAME KEY PIP_ARGUMENTS...: installs into $ENVS/NAME, unless that was done under the same KEY.
@@ -24,18 +46,16 @@ environment() {
     echo "$key" >"$folder/.key"
 }
 
-# llamapy_environment NAME ENGINE [EXTRAS]: this checkout, editable, on ENGINE ("" for the default route).
+# llamapy_environment NAME ENGINE [EXTRAS] [PACKAGES...]: this checkout, editable, on ENGINE ("" for the default route).
 llamapy_environment() {
-    local built
-    built=$(cd "$ROOT" && cat pyproject.toml CMakeLists.txt native/*.* native/attention/* vendor/*.cmake scripts/generate_mirror.py | cksum)
-    LLAMAPY_ENGINE=$2 environment "$1" "$ROOT $2 ${CMAKE_ARGS:-} $built" --editable "$ROOT${3:-}"
+    LLAMAPY_ENGINE=$2 environment "$1" "$ROOT $2 ${CMAKE_ARGS:-} $(build_key)" --editable "$ROOT${3:-}" "${@:4}"
 }
 
 # llama-cpp-python builds the pinned commit, tuned for this host, and its site-packages is an engine prefix.
 # Each build takes several minutes. pinned_engine NAME CMAKE_OPTIONS sets ENGINE_PREFIX.
 pinned_engine() {
-    CMAKE_ARGS="$2 -DCMAKE_PROJECT_INCLUDE='$ROOT/scripts/quick_build.cmake'" environment "$1" "0.3.38 $2" \
-        --no-binary llama-cpp-python --no-cache-dir llama-cpp-python==0.3.38
+    CMAKE_ARGS="$2 $QUICK_BUILD" environment "$1" "$PEER $2" \
+        --no-binary llama-cpp-python --no-cache-dir llama-cpp-python==$PEER
     ENGINE_PREFIX=$("$ENVS/$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 }
 
@@ -55,8 +75,7 @@ use_software_gpus() {
     if [ ! -e "$prefix/.complete" ]; then
         echo "Setting up $prefix" >&2
         rm -rf "$prefix"
-        "$(command -v micromamba mamba conda | head -n 1)" create --yes --quiet --prefix "$prefix" \
-            --override-channels --channel conda-forge "mesa-lavapipe=$LAVAPIPE" >&2
+        conda_environment "$prefix" "mesa-lavapipe=$LAVAPIPE"
         touch "$prefix/.complete"
     fi
     export VK_DRIVER_FILES=$prefix/share/vulkan/icd.d/lvp_icd.$(uname -m).json
@@ -70,13 +89,12 @@ can_use_software_gpus() {
 
 # The server's page is tested in it. Only root can install it, and without it those tests are skipped.
 browser() {
-    if ! command -v chromedriver >/dev/null && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-        echo "Installing Chromium" >&2
-        apt-get update -qq && apt-get install -qq --no-install-recommends chromium chromium-driver >/dev/null
+    if ! command -v chromedriver >/dev/null && can_install_packages; then
+        install_packages chromium chromium-driver
     fi
 }
 
-# test_environment fallback|tuned|vulkan. The last is the fallback's environment, with two GPUs.
+# test_environment fallback|tuned|vulkan|windows. Vulkan's is the fallback's environment, with two GPUs.
 test_environment() {
     case $1 in
         fallback) llamapy_environment fallback conda-forge '[test]' ;;
@@ -87,7 +105,11 @@ test_environment() {
             export LP_NUM_THREADS=0 # the test models are so small that the driver's threads only slow them
             return
             ;;
-        *) echo "unknown lane $1: choose fallback, tuned or vulkan" >&2 && exit 2 ;;
+        windows)
+            windows_environment
+            return
+            ;;
+        *) echo "unknown lane $1: choose fallback, tuned, vulkan or windows" >&2 && exit 2 ;;
     esac
     TEST_PYTHON=$ENVS/$1/bin/python
     chat_templates "$1"
@@ -95,8 +117,16 @@ test_environment() {
 
 # The tests read trl's. Its dependencies would bring PyTorch.
 chat_templates() {
-    "$ENVS/$1/bin/python" -c 'import importlib.metadata as m; assert m.version("trl") == "1.20.0"' 2>/dev/null ||
-        "$ENVS/$1/bin/python" -m pip install --quiet --no-deps trl==1.20.0 >&2
+    "$ENVS/$1/bin/python" -c "import importlib.metadata as m; assert m.version('trl') == '$TRL'" 2>/dev/null ||
+        "$ENVS/$1/bin/python" -m pip install --quiet --no-deps trl==$TRL >&2
+}
+
+# floors_environment NAME EXTRAS NEEDS...: what `requirements.py` lists for NEEDS is at its lowest version.
+floors_environment() {
+    local lowest
+    mapfile -t lowest < <("$PYTHON" "$ROOT/scripts/requirements.py" --lowest "${@:3}")
+    tuned_engine && llamapy_environment "$1" "$ENGINE_PREFIX" "$2" "${lowest[@]}" "${TEST_TOOLS[@]}"
+    chat_templates "$1"
 }
 
 # The tuned engine, beside PyTorch, Ray and other libraries, which are too heavy for the tests.
@@ -109,3 +139,5 @@ comparison_environment() {
     "$ENVS/compare/bin/python" -m pip install --quiet --no-deps llama-index-llms-llama-cpp llama-cpp-haystack >&2
     chat_templates compare
 }
+
+source "$ROOT/scripts/windows/environment.sh"

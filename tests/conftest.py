@@ -7,7 +7,7 @@ import threading
 
 import pytest
 from generated import mtp_models, tiny_models, tiny_projectors
-from helpers import EMBEDDING_MODEL, LANGUAGE_MODEL, RERANK_MODEL, Worker, gpus, run
+from helpers import EMBEDDING_MODEL, LANGUAGE_MODEL, RERANK_MODEL, WINDOWS, Worker, gpus, run
 from hypothesis import HealthCheck, settings
 from stand_in_hub import Hub
 
@@ -27,6 +27,36 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     host._machine_cores = lambda _allowed: 1
 
 REAL_MODELS = {"smol", "smol_q8", "minilm", "cross_encoder", "smolvlm"}
+# The tests that an operating system can change, which are all that the Windows lane runs.
+ON_WINDOWS = [
+    "api/test_lifetimes.py",
+    "api/test_model.py",
+    "api/test_sequence.py",
+    "cli/*.py",
+    "loading/test_headers.py",
+    "loading/test_hub.py",
+    "loading/test_quantize.py",
+    "loading/test_workers.py",
+    "loop/cache/test_disk.py",
+    "loop/cache/test_flush.py",
+    "loop/test_concurrency.py",
+    "safe/test_attention.py",
+    "safe/test_handles.py",
+    "safe/test_native.py",
+    "safe/threads/*.py",
+    "server/test_bounds.py",
+    "server/test_config.py",
+    "server/test_processes.py",
+    "server/test_routes.py",
+    "test_systems.py",
+    "util/*.py",
+]
+
+
+def pytest_ignore_collect(collection_path):
+    if WINDOWS and collection_path.is_file() and not any(map(collection_path.match, ON_WINDOWS)):
+        return True
+    return None
 
 
 def pytest_addoption(parser):
@@ -194,6 +224,8 @@ def other_python():
 @pytest.fixture(scope="session")
 def with_memory(tmp_path_factory):
     """The environment in which a worker finds that its machine has only so many MiB."""
+    if WINDOWS:
+        pytest.skip("Windows has no LD_PRELOAD")
     folder = tmp_path_factory.mktemp("small")
     (folder / "small.c").write_text(
         "#include <stdlib.h>\n#include <unistd.h>\nlong __sysconf(int);\n"

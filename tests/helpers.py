@@ -3,6 +3,7 @@ import gc
 import io
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
 import llamapy
 from llamapy._safe.workers import _connected
@@ -30,9 +32,39 @@ TEMPLATES = {
 
 WRAPPER = shlex.split(os.environ.get("LLAMAPY_TEST_WRAPPER", ""))  # such as valgrind, for `script`
 
+WINDOWS = sys.platform == "win32"
+OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {}  # for `press_ctrl_c`
+# Defines `mapped(name)` in a `script`: whether the process has mapped a file whose name holds that one's.
+MAPPED = (
+    "import os, psutil; "
+    "mapped = lambda name: any(os.path.basename(name) in m.path for m in psutil.Process().memory_maps())"
+)
+
 GREEDY = {"temperature": 0, "ignore_eos": True}
 EXACT = {"type_k": "f32", "type_v": "f32", "flash_attn": False}  # so that batching cannot tip a choice
 ARCHITECTURES = ["llama", "gemma2", "mamba", "lfm2"]  # dense, sliding-window, recurrent and hybrid
+
+
+def windows_lacks(what):
+    return pytest.mark.skipif(WINDOWS, reason=f"Windows has no {what}")
+
+
+NO_LINKS = windows_lacks("symbolic links for ordinary users")
+only_on_windows = pytest.mark.skipif(not WINDOWS, reason="scripts/test windows runs it")
+
+
+def press_ctrl_c(process, *its_children):
+    """On Windows, every process of the console gets it. So that must be an `OWN_CONSOLE`."""
+    if WINDOWS:
+        source = (
+            "import ctypes, sys; system = ctypes.windll.kernel32; system.FreeConsole(); "
+            "assert system.AttachConsole(int(sys.argv[1])); system.SetConsoleCtrlHandler(None, True); "
+            "assert system.GenerateConsoleCtrlEvent(0, 0)"
+        )
+        run(sys.executable, "-c", source, process.pid)
+    else:
+        for each in (process, *its_children):
+            each.send_signal(signal.SIGINT)
 
 
 @functools.cache
@@ -237,6 +269,7 @@ class Worker:
             stderr=subprocess.PIPE,
             text=True,
             env=os.environ | (env or {}),
+            **OWN_CONSOLE,
         )
         line = self.process.stderr.readline()
         assert line.startswith("listening on 127.0.0.1:"), line

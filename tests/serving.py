@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import anthropic
 import httpx
@@ -15,17 +16,22 @@ import openai
 import psutil
 import uvicorn
 from generated import tiny_models
-from helpers import wait_until
+from helpers import OWN_CONSOLE, WINDOWS, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
 ENDLESS = {"max_tokens": 10**9, "extra_body": {"ignore_eos": True}}  # under --context-shift
 
 
 class Server:
-    def __init__(self, *arguments, env=None, python=sys.executable, **process):
-        self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
-        command = [python, "-m", "llamapy", "server", "--port", "0", "-t", "1", *map(str, arguments)]
-        self.process = subprocess.Popen(command, stderr=self._log, env=os.environ | (env or {}), **process)
+    def __init__(self, *arguments, env=None, python=sys.executable, prelude=None, **process):
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
+        start = ["-c", f"{prelude}\nimport llamapy.__main__"] if prelude else ["-m", "llamapy"]
+        command = [python, *start, "server", "--port", "0", "-t", "1", *map(str, arguments)]
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                command, stderr=log, env=os.environ | (env or {}), **OWN_CONSOLE, **process
+            )
         wait_until(lambda: "serving" in self.log or self.process.poll() is not None, 300)
         assert "serving" in self.log, self.log
         self.url = re.search(r"http://127\.0\.0\.1:\d+", self.log)[0]
@@ -40,12 +46,12 @@ class Server:
 
     @property
     def log(self):
-        with open(self._log.name) as file:  # noqa: PTH123
-            return file.read()
+        return self._log.read_text("utf-8", "replace")
 
     @property
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        found = psutil.Process(self.process.pid).children(recursive=True)
+        return [each for each in found if not (WINDOWS and each.cmdline()[0].endswith("conhost.exe"))]
 
     def health(self, model, key="state"):
         return self.http.get("/health").json()["models"][model][key]
@@ -72,7 +78,7 @@ class Server:
         self.process.kill()
         self.process.wait()
         log = self.log
-        self._log.close()
+        self._folder.cleanup()
         assert "Traceback" not in log and "in a request:" not in log, log
 
 

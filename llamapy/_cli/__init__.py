@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import io
+import errno
 import logging
 import os
 import signal
@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import llamapy
 
+from .._util.console import write_in_utf8
 from . import commands, estimate, flags, info, inputs, run, server, store
 
 _COMMANDS = {
@@ -60,20 +61,24 @@ def _say(message: object) -> None:
 
 
 def _unwind_on_signals() -> None:
-    """Turn SIGTERM and SIGHUP into `SystemExit`.
+    """Turn SIGTERM, SIGHUP and Ctrl-Break into `SystemExit`.
 
     By default these signals end the process at once, which would leave half-written files behind.
     """
-    for name in ("SIGTERM", "SIGHUP"):
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) == signal.SIG_DFL:  # nohup has one ignored
             signal.signal(number, lambda number, _frame: sys.exit(128 + number))
 
 
+def _is_closed_pipe(error: OSError) -> bool:
+    is_windows_way = sys.platform == "win32" and (error.errno, error.filename) == (errno.EINVAL, None)
+    return is_windows_way or isinstance(error, BrokenPipeError)
+
+
 def main(words: Sequence[str] | None = None) -> int:
     name, arguments = _parse(sys.argv[1:] if words is None else words)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    write_in_utf8()
     if arguments.verbose:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("llamapy").setLevel(logging.DEBUG)
@@ -85,10 +90,10 @@ def main(words: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
-        return _BROKEN_PIPE
     except OSError as error:
+        if _is_closed_pipe(error):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+            return _BROKEN_PIPE
         _say(f"{error.strerror}: {error.filename}" if error.filename else error)
         return 1
     except (llamapy.Error, ValueError, TypeError, ModuleNotFoundError) as error:

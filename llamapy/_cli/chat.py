@@ -95,8 +95,9 @@ class ChatSession:
 
 def _path(typed: str) -> Path:
     """Read a typed path. A terminal quotes or escapes the name of a file that is dropped on it."""
+    spelled = typed.replace("\\", "/") if sys.platform == "win32" else typed  # where that escapes nothing
     with suppress(ValueError):
-        if not _expanded(Path(typed)).exists() and len(words := shlex.split(typed)) == 1:
+        if not _expanded(Path(typed)).exists() and len(words := shlex.split(spelled)) == 1:
             return Path(words[0])
     return Path(typed)
 

@@ -13,10 +13,20 @@ import llamapy
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not steer the terminal
 
 
+def _can_dim() -> bool:
+    """Windows' old console would print the escape sequence. Its newer terminals announce themselves."""
+    is_old_console = sys.platform == "win32" and not os.environ.keys() & {
+        "WT_SESSION",
+        "TERM",
+        "TERM_PROGRAM",
+    }
+    return not (is_old_console or os.environ.get("NO_COLOR"))
+
+
 def _write(text: str, file: TextIO, dimmed: bool = False) -> None:
     if text and file.isatty():
         text = _CONTROLS.sub("", text)
-        if dimmed and not os.environ.get("NO_COLOR"):
+        if dimmed and _can_dim():
             text = f"\x1b[2m{text}\x1b[0m"
     print(text, end="", file=file, flush=True)
 

@@ -45,7 +45,9 @@ def read(file: str) -> Config:
     try:
         tables = tomllib.loads("".join(inputs.lines(file)))
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{file} is not valid TOML: {error}") from None
+        is_escape = re.search(r"\\|hex value|Unicode scalar", str(error))
+        advice = ". Put a path with backslashes in single quotes" if is_escape else ""
+        raise ValueError(f"{file} is not valid TOML: {error}{advice}") from None
     reader = _Reader(file)
     for key in tables.keys() - {"defaults", "models"}:
         raise reader.mistake(key, "the file has only [defaults] and [models.NAME]")

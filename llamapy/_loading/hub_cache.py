@@ -13,6 +13,8 @@ from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy, constants
 
+from .._util.files import in_use_on_windows
+
 _BLOB = re.compile(r"[0-9a-f]{40,64}")
 
 
@@ -68,3 +70,6 @@ def delete(files: Collection[Path]) -> None:
         files=frozenset(chosen),
         cache_dir=Path(constants.HF_HUB_CACHE),
     ).execute()
+    for file in filter(None, [*chosen, *blobs]):  # it only logs what it could not delete
+        with in_use_on_windows(file):
+            file.unlink(missing_ok=True)

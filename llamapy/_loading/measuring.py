@@ -21,6 +21,7 @@ from .._safe.context_params import (
     for_generation,
     for_mtp,
 )
+from .._safe.devices import Device
 from .._safe.gguf_file import GgufFile
 from .._safe.model import CPU, Layout, LoadOptions, ModelHandle
 from .._safe.threads import turns
@@ -114,19 +115,21 @@ def own_bytes(context: ContextHandle) -> dict[str, int]:
     return {name: memory.cache + memory.compute for name, memory in context.memory.items()}
 
 
+def _free_on(device: Device) -> int:
+    """Return a device's free bytes. Some backends call all of their memory free."""
+    return min(device.memory_free, device.memory_total - held_on(device.name))
+
+
 def gpu_room(layout: Layout) -> dict[str, int]:
-    """Return the bytes that may still be taken on each GPU. Some backends call all of their memory free."""
-    room = {}
-    for device in map(describe, layout.gpus):
-        free = min(device.memory_free, device.memory_total - held_on(device.name))
-        room[device.name] = free - min(_MARGIN, device.memory_total // 4)
-    return room
+    """Return the bytes that may still be taken on each GPU."""
+    devices = map(describe, layout.gpus)
+    return {each.name: _free_on(each) - min(_MARGIN, each.memory_total // 4) for each in devices}
 
 
 def fits(more: Mapping[str, int], layout: Layout) -> bool:
     """Tell whether this many more bytes can be had on each device. Some GPUs take theirs from main memory."""
     room = gpu_room(layout)
-    in_host = [CPU, *(gpu.name for gpu in layout.gpus if gpu.shares_memory)]
+    in_host = [CPU, *(gpu.name for gpu in layout.gpus if gpu.takes_available_memory)]
     fits_host = sum(more.get(name, 0) for name in in_host) <= host.available_memory()
     return fits_host and all(more.get(name, 0) <= max(0, room[name]) for name in room)
 
@@ -146,6 +149,16 @@ def check_host_memory(what: str, needed: int) -> None:
         raise DeviceMemoryError(worded(message, what, needed // _MIB, available // _MIB))
 
 
+def _check_room(what: str, needed: Mapping[str, int], layout: Layout) -> None:
+    """Raise `DeviceError` if a device that shares main memory is short. Its own allocation would not fail."""
+    in_host = [CPU, *(gpu.name for gpu in layout.gpus if gpu.takes_available_memory)]
+    check_host_memory(what, sum(needed.get(name, 0) for name in in_host))
+    for device in (describe(gpu) for gpu in layout.gpus if gpu.is_metal):
+        if (size := needed.get(device.name, 0)) > (free := _free_on(device)):
+            message = "{} needs {:,} MiB on {}, but {:,} MiB of its working set are free"
+            raise DeviceMemoryError(worded(message, what, size // _MIB, device.name, free // _MIB))
+
+
 def open_context(model: ModelHandle, params: Params) -> ContextHandle:
     """Make a context, or raise a `DeviceError` that says what size would fit.
 
@@ -162,10 +175,11 @@ def open_context(model: ModelHandle, params: Params) -> ContextHandle:
 
     with allocating():
         try:
-            if bound > host.available_memory() and model.file.is_unchanged:
+            on_metal = [_free_on(describe(gpu)) for gpu in model.layout.gpus if gpu.is_metal]
+            if bound > min([host.available_memory(), *on_metal]) and model.file.is_unchanged:
                 with dry_model(model.file, model.layout, model.options) as dry:
-                    needed = _needs(dry, params).get(CPU, 0)
-                check_host_memory(worded("a context with `n_ctx={}`", params.n_ctx), needed)
+                    needed = _needs(dry, params)
+                _check_room(worded("a context with `n_ctx={}`", params.n_ctx), needed, model.layout)
             return ContextHandle(model, params)
         except DeviceError as error:
             size = largest_size(model, range(CELLS, params.n_ctx, CELLS), resized, {})

@@ -55,7 +55,7 @@ class MemoryPlan:
     ) -> None:
         self.file, self.projector = file, _projector_file(options)
         self._options, self._context, self._is_first = options, context, is_first
-        self.layout = self._choose_layout()
+        self.layout = self._as_metal_maps_it(self._choose_layout())
 
     def memory(self, context: PlannedContext) -> dict[str, Memory]:
         """Return the bytes on each device for the weights, the projector and this context."""
@@ -82,7 +82,7 @@ class MemoryPlan:
             return
         measured = measuring.measure(self.file, self.layout, options, self._context.options)
         on_cpu = measured.memory.get(CPU, Memory())
-        if options["mmap"] is False or options["mlock"]:
+        if options["mmap"] is False or options["mlock"] or not self.layout.may_map:
             measuring.check_host_memory("the model", on_cpu.weights)
         elif measured.repacked + on_cpu.cache + on_cpu.compute > host.available_memory():
             self.layout = replace(self.layout, repacks=False)
@@ -127,7 +127,34 @@ class MemoryPlan:
         if names_gpus(options):
             reason = "not one layer, with room for a context, fits the free memory of the GPUs asked for"
             raise refusal(reason, DeviceMemoryError)
-        return replace(asked_layout(self.file, options | {"n_gpu_layers": 0}), loads_mtp=wants_mtp)
+        return self._on_cpu(layout)
+
+    def _on_cpu(self, layout: Layout) -> Layout:
+        return replace(
+            asked_layout(self.file, self._options | {"n_gpu_layers": 0}), loads_mtp=layout.loads_mtp
+        )
+
+    def _as_metal_maps_it(self, layout: Layout) -> Layout:
+        """Read a model that is only partly on Metal, and do not map it.
+
+        Of a mapped file, Metal takes all from its first tensor to its last, so a gap frees nothing.
+        """
+        options, metal = self._options, [gpu.name for gpu in layout.gpus if gpu.is_metal]
+        if not metal or options["mmap"] is False:
+            return layout
+        room = max(measuring.gpu_room(layout)[name] for name in metal)
+        with measuring.dry_model(self.file, layout, options) as dry:
+            is_partial = bool(layout.overrides) or len(set(dry.layer_devices)) > 1
+        size = sum(tensor.size for tensor in self.file.tensors.values())
+        if not is_partial or (options["mmap"] and size <= room):
+            return layout
+        if options["mmap"]:
+            reason = "`mmap=True` cannot be honoured: {} would take the whole file, and not only its layers"
+            raise refusal(worded(reason, metal[0]), DeviceMemoryError)
+        is_free_choice = options["n_gpu_layers"] == "auto" and not names_gpus(options)
+        if is_free_choice and size > max(room, host.available_memory()):  # only a mapping can be paged out
+            return self._on_cpu(layout)
+        return replace(layout, may_map=False)
 
     def _without_slow_gpus(self, layout: Layout) -> Layout:
         """Leave out much slower GPUs, as long as the others hold the model and a grown context."""

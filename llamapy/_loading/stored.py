@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from .._safe.gguf_file import shard_names
 from .._util.errors import LoadError
+from .._util.files import in_use_on_windows
 from . import convert, hub, hub_cache, hub_names
 from .convert.checkpoint import CHECKPOINT_FILE, Checkpoint
 from .hub_names import HubName
@@ -116,7 +117,9 @@ def size_of(files: list[Path]) -> int:
 
 
 def remove(files: tuple[Path, ...]) -> None:
+    """Delete the files. Raises `OSError`."""
     for file in files:
         if file.parent == conversions_folder():
-            file.unlink(missing_ok=True)
+            with in_use_on_windows(file):
+                file.unlink(missing_ok=True)
     hub_cache.delete(files)

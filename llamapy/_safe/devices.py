@@ -84,8 +84,20 @@ class DeviceHandle:
         return _text(native.ggml_backend_reg_name(native.ggml_backend_dev_backend_reg(self.pointer)))
 
     @property
+    def is_metal(self) -> bool:
+        return self._backend in ("MTL", "Metal")
+
+    @property
     def shares_memory(self) -> bool:
-        return not self.endpoint and (self.kind in ("cpu", "igpu") or self._backend in ("MTL", "Metal"))
+        return self.is_metal or (not self.endpoint and self.kind in ("cpu", "igpu"))
+
+    @property
+    def takes_available_memory(self) -> bool:
+        """Whether it can have only the main memory that is available now.
+
+        Metal has a working set of its own, for which macOS frees memory that does not count as available.
+        """
+        return self.shares_memory and not self.is_metal
 
     @property
     def splits_rows(self) -> bool:
@@ -122,7 +134,7 @@ class DeviceHandle:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         native.ggml_backend_dev_memory(self.pointer, free, total)
         # The engine calls all of main memory free, or all that this process has not taken.
-        available = min(free.value, host.available_memory()) if self.shares_memory else free.value
+        available = min(free.value, host.available_memory()) if self.takes_available_memory else free.value
         return Device(self.name, self.description, self.kind, available, total.value, self.shares_memory)
 
 
@@ -154,6 +166,10 @@ def default_gpus() -> list[DeviceHandle]:
     return list(chosen.values())
 
 
+def engine_version() -> str:
+    return _text(native.llamapy_engine_version())
+
+
 def engine() -> Engine:
     """Describe the llama.cpp that llamapy was built on. Raises `LoadError` if it cannot be loaded."""
     library = process.start()
@@ -163,10 +179,10 @@ def engine() -> Engine:
     registries = map(native.ggml_backend_reg_get, range(native.ggml_backend_reg_count()))
     backends = tuple(_text(native.ggml_backend_reg_name(registry)) for registry in registries)
     return Engine(
-        version=_text(native.llamapy_engine_version()),
+        version=engine_version(),
         prefix=library.prefix,
         route=library.route,
         backends=backends,
         cpu_features=tuple(re.findall(r"(\w+) = [^0]", cpu[1] if cpu else "")),
-        unused_gpu=None if default_gpus() else unused_gpu.advice(backends),
+        unused_gpu=None if default_gpus() else unused_gpu.advice(backends, library.gpu_problems),
     )

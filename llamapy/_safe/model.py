@@ -58,6 +58,7 @@ class Layout:
     main_gpu: int = 0
     overrides: Mapping[str, DeviceHandle] = field(default_factory=dict)  # by the tensor's name
     repacks: bool = True  # the CPU may rearrange weights for speed, in memory of its own
+    may_map: bool = True  # the file, where `mmap` leaves that open
     loads_mtp: bool = True  # any layers for multi-token prediction
 
     @property
@@ -235,8 +236,9 @@ def _params(file: GgufFile, layout: Layout, options: LoadOptions, dry: bool) -> 
         params.kv_overrides = _terminated(native.llama_model_kv_override, pairs)
     params.vocab_only, params.no_alloc = options["vocab_only"], dry
     params.check_tensors = options["check_tensors"] and not dry
+    maps = layout.may_map if options["mmap"] is None else options["mmap"]
     native.llamapy_set_load_mode(
-        params, options["mmap"] is not False and not dry, bool(options["mmap"]), options["mlock"] and not dry
+        params, maps and not dry, bool(options["mmap"]), options["mlock"] and not dry
     )
     params.use_extra_bufts = layout.repacks
     return params

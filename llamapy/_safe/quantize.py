@@ -14,6 +14,7 @@ from .. import native
 from .._util import host
 from .._util.atomic import atomic
 from .._util.errors import Error, LoadError
+from .._util.files import for_cpp_streams
 from .._util.options import text
 from .._util.wording import worded
 from . import imatrix, log, log_facts
@@ -71,7 +72,7 @@ def quantize(
 
     def work(task: Task) -> None:
         callback = native.llama_progress_callback(task.report)
-        paths, cause = (os.fsencode(shards[0]), os.fsencode(scratch)), ctypes.c_int32()
+        paths, cause = (os.fsencode(shards[0]), for_cpp_streams(scratch)), ctypes.c_int32()
         with log.explained(LoadError, f"cannot quantize {source}"):
             failed = native.llamapy_quantize(*paths, params, callback, cause)
             if failed and cause.value in _WRITE_ERRORS:

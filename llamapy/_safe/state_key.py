@@ -6,7 +6,7 @@ import hashlib
 
 from .. import native
 from .context_params import ROPE_OPTIONS, CacheOptions, long_rope_threshold
-from .devices import engine
+from .devices import engine_version
 from .model import ModelHandle
 from .projector import ProjectorHandle
 
@@ -32,7 +32,7 @@ class StateKey:
         )
         chosen = [options.get(name) for name in ("type_k", "type_v", *ROPE_OPTIONS)]
         self._streams = repr(options["kv_unified"] is not False or options["n_seq_max"]).encode()
-        self._settings = repr([engine().version, native.LLAMA_STATE_SEQ_VERSION, shape, chosen, flash_attn])
+        self._settings = repr([engine_version(), native.LLAMA_STATE_SEQ_VERSION, shape, chosen, flash_attn])
         if threshold := long_rope_threshold(model):
             self._settings += " long" if max_length > threshold else " short"
         self._file = model.file

@@ -6,15 +6,18 @@ is first greeted from Python, with a time limit.
 
 from __future__ import annotations
 
+import errno
 import ipaddress
 import os
 import re
 import socket
 import struct
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import Any
 
 import psutil
 
@@ -51,12 +54,20 @@ def _resolve(host: str) -> str:
         raise DeviceError(f"cannot find the host {host!r}: {error}") from None
 
 
+def _own_sockets() -> list[Any]:
+    if sys.platform == "win32":  # Wine does not say whose a socket is
+        return [each for each in psutil.net_connections("tcp4") if each.pid in (os.getpid(), 0)]
+    return list(psutil.Process().net_connections("tcp4"))
+
+
 def check_reachable(endpoint: str) -> None:
     """Raise `DeviceError` unless the worker would answer the engine now."""
     host, _, port = endpoint.partition(":")
     address = (host, int(port))
     # A worker serves one connection at a time, so it would not answer a second one from us.
-    states = {c.status for c in psutil.Process().net_connections("tcp4") if tuple(c.raddr) == address}
+    states = {
+        each.status for each in _own_sockets() if tuple(each.raddr) == address and endpoint in _connected
+    }
     if psutil.CONN_CLOSE_WAIT in states:
         raise DeviceError(f"the worker at {endpoint} has closed its connection")
     if psutil.CONN_ESTABLISHED in states:
@@ -126,7 +137,8 @@ def serve(
         with socket.create_server((address, port)) as trial:  # the engine would not say what is wrong
             port = trial.getsockname()[1]
     except OSError as error:
-        raise DeviceError(f"cannot listen on {address}:{port}: {os.strerror(error.errno or 0)}") from None
+        reason = "Address already in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise DeviceError(f"cannot listen on {address}:{port}: {reason}") from None
 
     endpoint = f"{address}:{port}"
     pointers = (native.ggml_backend_dev_t * len(backends))(*(backend.pointer for backend in backends))
@@ -146,5 +158,5 @@ def serve(
 
 
 def _listening(endpoint: str) -> bool:
-    sockets = psutil.Process().net_connections("tcp4")
+    sockets = _own_sockets()
     return any(s.status == psutil.CONN_LISTEN and "{}:{}".format(*s.laddr) == endpoint for s in sockets)

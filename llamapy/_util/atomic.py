@@ -7,12 +7,13 @@ import functools
 import os
 import secrets
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .files import missing
+from .files import in_use_on_windows, missing
 
 _SCRATCH = ".llamapy-{}.tmp"
 _ABANDONED = 24 * 3600  # seconds since a scratch file was last written
@@ -30,7 +31,32 @@ def atomic(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         target = _through_links(path)
         _copy_permissions(target, scratch)
-        scratch.replace(target)
+        _replace(target, scratch)
+
+
+def _replace(target: Path, new: Path) -> None:
+    """Put `new` in `target`'s place.
+
+    Windows will not replace a file that is mapped, but will rename it. A later sweep then deletes it.
+    """
+    try:
+        new.replace(target)
+    except PermissionError:
+        if sys.platform != "win32" or not os.access(target, os.W_OK):
+            raise
+        with in_use_on_windows(target):
+            aside = target.rename(_scratch_name(target))
+        try:
+            new.replace(target)
+        except BaseException:
+            aside.rename(target)
+            raise
+        with suppress(OSError):
+            os.utime(aside, (0, 0))
+
+
+def _scratch_name(target: Path) -> Path:
+    return target.with_name(_SCRATCH.format(secrets.token_hex(8)))
 
 
 @contextmanager
@@ -42,7 +68,7 @@ def scratch_beside(path: Path) -> Iterator[Path]:
     target = _through_links(path)
     _check_replaceable(target)
     _sweep(target.parent)
-    scratch = target.with_name(_SCRATCH.format(secrets.token_hex(8)))
+    scratch = _scratch_name(target)
     try:
         # What replaces a private file is private from its first byte.
         scratch.touch(0o600 if target.exists() else 0o666, exist_ok=False)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -16,6 +20,27 @@ def user_path(path: StrPath) -> Path:
 
 def missing(path: Path, what: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, f"No such {what}", str(path))
+
+
+@contextmanager
+def in_use_on_windows(path: Path) -> Iterator[None]:
+    """Name the usual cause when Windows refuses to change a file, for which it says only "access denied"."""
+    try:
+        yield
+    except PermissionError as error:
+        if sys.platform != "win32" or not os.access(path, os.W_OK):
+            raise
+        reason = "The file is in use. Close the model or the program that has it open"
+        raise PermissionError(errno.EACCES, reason, str(path)) from error
+
+
+def for_cpp_streams(path: Path) -> bytes:
+    """Name an existing file for C++'s streams, which on Windows may take only its short, ASCII name."""
+    if sys.platform == "win32" and not str(path).isascii():
+        short = ctypes.create_unicode_buffer(2**15)
+        if ctypes.windll.kernel32.GetShortPathNameW(str(path), short, len(short)):
+            return os.fsencode(short.value)
+    return os.fsencode(path)
 
 
 def cache_folder() -> Path:

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores, how much memory and how many files this process may really use."""
 
 from __future__ import annotations
 
@@ -69,6 +69,14 @@ def busy_seconds(cpus: frozenset[int]) -> float:
     return float(sum(getattr(each, name) for each in times for name in fields))
 
 
+def _available_in_machine() -> int:
+    memory = psutil.virtual_memory()
+    if sys.platform == "darwin":  # psutil leaves out what macOS would reclaim, such as files in use
+        percent = int.from_bytes(processors.sysctl("kern.memorystatus_level"), sys.byteorder)
+        return int(max(memory.available, memory.total * percent // 100))
+    return int(memory.available)
+
+
 def available_memory(root: Path = _CGROUPS) -> int:
     """Return the bytes that this process can still take, within its machine, its group and its limits."""
     limits = [limit for group in _groups(root) for limit in _numbers(group / "memory.max")]
@@ -76,7 +84,7 @@ def available_memory(root: Path = _CGROUPS) -> int:
     process = psutil.Process()
     own = process.memory_info()
     unreclaimable = own.rss - getattr(own, "shared", 0)
-    free = [psutil.virtual_memory().available, *(limit - unreclaimable for limit in limits)]
+    free = [_available_in_machine(), *(limit - unreclaimable for limit in limits)]
     if sys.platform == "linux":
         for kind, used in ((psutil.RLIMIT_AS, own.vms), (psutil.RLIMIT_DATA, own.data)):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
@@ -92,3 +100,28 @@ def return_large_blocks() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**21)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**22)
+
+
+def widen_pipe(descriptor: int) -> None:
+    """Let a pipe hold a mebibyte, where the system allows. Its reader needs the GIL for each piece."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 2**20)
+
+
+def allow_open_files(count: int) -> int:
+    """Raise the limit on open files and sockets towards `count`, and return how many of those it allows."""
+    if sys.platform == "win32":
+        return count
+    import resource
+
+    soft, hard = (count if each < 0 else each for each in resource.getrlimit(resource.RLIMIT_NOFILE))
+    if soft < min(count, hard):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(count, hard), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            )
+            return min(count, hard)
+    return min(count, soft)

@@ -62,7 +62,7 @@ def on_windows(records: bytes) -> int:
 def performance_cores(allowed: Collection[int]) -> int:
     """Count the performance cores, or return 0 where the system does not tell."""
     if sys.platform == "darwin":
-        return on_macos(_sysctl)
+        return on_macos(sysctl)
     if sys.platform == "win32":
         buffer, size = ctypes.create_string_buffer(2**17), ctypes.c_ulong(2**17)
         is_read = ctypes.windll.kernel32.GetLogicalProcessorInformationEx(0, buffer, ctypes.byref(size))
@@ -70,7 +70,7 @@ def performance_cores(allowed: Collection[int]) -> int:
     return on_linux(allowed) if sys.platform == "linux" else 0
 
 
-def _sysctl(name: str) -> bytes:
+def sysctl(name: str) -> bytes:
     buffer, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
     failed = ctypes.CDLL(None).sysctlbyname(
         name.encode(), buffer, ctypes.byref(size), None, ctypes.c_size_t()

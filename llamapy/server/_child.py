@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import faulthandler
 import logging
 import os
 import pickle
 import re
 import signal
-import socket
 import struct
 import threading
 import time
@@ -26,6 +26,7 @@ from typing import Any, BinaryIO, NoReturn, Protocol
 import llamapy
 
 from .._util import host
+from .._util.console import write_in_utf8
 from .._util.errors import DeviceMemoryError
 from .._util.pulse import Watch
 from .._wire.jobs import About, Job, ServedModel
@@ -39,6 +40,7 @@ BEAT = 1.0  # seconds
 MAX_MISSED = 15  # beats, after which a process or a worker counts as frozen
 STALE = 75  # the exit status of a process that found its workers gone before it began a job
 WORKER_FROZEN = 76
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGBREAK")]  # Ctrl-Break
 
 _IDLE = 2  # seconds without a request, after which a name's conversations are written to its cache_dir
 _CLOSING = 50  # seconds to write them at the end
@@ -102,7 +104,7 @@ def frame(number: int, message: Any) -> bytes:
 
 
 class _Child:
-    def __init__(self, source: socket.socket, sink: BinaryIO) -> None:
+    def __init__(self, source: BinaryIO, sink: BinaryIO) -> None:
         self._source, self._sink, self._sending = source, sink, threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._threads = JobThreads()
@@ -113,11 +115,8 @@ class _Child:
         self._flushes: dict[str, asyncio.TimerHandle] = {}
 
     def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:  # a signal can cut the wait short
-            if not (more := self._source.recv(size - len(data), socket.MSG_WAITALL)):
-                raise EOFError
-            data += more
+        if len(data := self._source.read(size)) < size:
+            raise EOFError
         return data
 
     def _receive(self) -> tuple[int, Any]:
@@ -131,7 +130,7 @@ class _Child:
 
     def _end(self) -> NoReturn:
         """Close the contexts, and exit. Closing a context writes its conversations to any cache_dir."""
-        signal.alarm(_CLOSING)
+        faulthandler.dump_traceback_later(_CLOSING, exit=True)
         try:
             for served in self._served.values():
                 if served.opened_context:
@@ -141,7 +140,7 @@ class _Child:
 
     def _send(self, number: int, message: Any) -> None:
         data = frame(number, message)
-        with self._sending, suppress(BrokenPipeError):  # stdin has ended too
+        with self._sending, suppress(OSError):  # stdin has ended too
             self._sink.write(data)
             self._sink.flush()
 
@@ -240,10 +239,14 @@ class _Child:
 
 
 def main() -> None:
-    # A service manager signals every process at once, and the server has requests to finish.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A service manager or a console signals every process at once, and the server has requests to finish.
+    for number in (signal.SIGINT, *STOP_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)
+    write_in_utf8()
     host.return_large_blocks()
-    sink = os.fdopen(os.dup(1), "wb")
+    host.widen_pipe(0)
+    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # engines print
-    _Child(socket.socket(fileno=os.dup(0)), sink).serve()
+    # On Windows, a library that looks at stdin as it loads would wait for the thread that reads it.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _Child(source, sink).serve()

@@ -17,8 +17,8 @@ from .._util.host import return_large_blocks
 from .._wire.jobs import Open
 from .._wire.refusal import Refusal
 from ._app import app_for
-from ._child import Recipe
-from ._connections import KEPT_ALIVE, Sweeper
+from ._child import STOP_SIGNALS, Recipe
+from ._connections import KEPT_ALIVE, Sweeper, keep_accepting
 from ._guard import Guard, is_loopback
 from ._log import LogFormat, event, write_to_stderr
 from ._pool import Pool
@@ -66,6 +66,7 @@ class _Server(uvicorn.Server):
         config.timeout_keep_alive = KEPT_ALIVE
         super().__init__(config)
         self._pool, self._drain, self._sweeper = pool, drain, Sweeper()
+        keep_accepting(asyncio.get_running_loop())
         asyncio.get_running_loop().set_exception_handler(self._sweeper.on_loop_error)
 
     async def on_tick(self, counter: int) -> bool:
@@ -107,10 +108,9 @@ async def _preload(pool: Pool) -> None:
 async def _serve(recipes: Sequence[Recipe], settings: Settings) -> None:
     pool = Pool(recipes, settings.max_loaded, settings.idle, settings.log_format)
     guard = Guard(settings.api_key, settings.allow_origin, settings.allow_host)
-    server = _Server(
-        Service(pool.models, guard, settings.max_requests, settings.max_body), pool, settings.drain
-    )
+    service = Service(pool.models, guard, settings.max_requests, settings.max_body)
     with _listen(settings.host, settings.port) as listener:
+        server = _Server(service, pool, settings.drain)
         host, port = listener.getsockname()[:2]
         if not is_loopback(host) and not settings.api_key:
             warnings.warn(f"anyone who can reach {host} can use this server; set --api-key", stacklevel=1)
@@ -119,7 +119,8 @@ async def _serve(recipes: Sequence[Recipe], settings: Settings) -> None:
             if settings.preload:
                 await _preload(pool)
             # uvicorn raises the signal again after it has drained, and that is a clean end.
-            signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+            for number in STOP_SIGNALS:
+                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             event("serving", f"serving {', '.join(pool.models)} on {url}", url=url)
             await server.serve([listener])

@@ -56,11 +56,10 @@ class Process:
         status = self.status or 0
         if self._beats_left <= 0:
             return "it stopped answering"
-        return (
-            (signal.strsignal(-status) or "a signal")
-            if status < 0
-            else _CAUSES.get(status, f"exit status {status}")
-        )
+        if status < 0:
+            return signal.strsignal(-status) or "a signal"
+        # Windows gives the cause of a crash as a status, which its manuals list in hexadecimal.
+        return _CAUSES.get(status, f"exit status {status:#x}" if status > 255 else f"exit status {status}")
 
     async def start(self, load: Load) -> Loaded:
         env = os.environ | {"HF_HUB_OFFLINE": "1"}  # so that no request can start a download
@@ -71,7 +70,7 @@ class Process:
                     "-c",
                     _PROGRAM,
                     *sys.path,
-                    stdin=stdin.fileno(),
+                    stdin=stdin,
                     stdout=asyncio.subprocess.PIPE,
                     env=env,
                     limit=2**20,

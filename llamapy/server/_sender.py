@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import socket
+import os
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 from ._child import frame
 
@@ -26,11 +26,11 @@ class Sender:
         self._abandoned: set[int] = set()  # those of them that were cancelled
         self._is_closed = False
 
-    def open(self) -> socket.socket:
-        """Start writing, and return the other end. A socket takes a huge message at once, without the GIL."""
-        ours, theirs = socket.socketpair()
+    def open(self) -> BinaryIO:
+        """Start writing to a new pipe, and return its other end."""
+        theirs, ours = os.pipe()
         threading.Thread(target=self._write, args=[ours], daemon=True).start()
-        return theirs
+        return os.fdopen(theirs, "rb")
 
     def send(self, number: int, message: Any) -> None:
         """Queue a message. None cancels a job, and one that has not been sent yet is just dropped."""
@@ -65,7 +65,8 @@ class Sender:
                 self._changed.wait()
             raise BrokenPipeError
 
-    def _write(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError):
+    def _write(self, descriptor: int) -> None:
+        with suppress(OSError), os.fdopen(descriptor, "wb") as pipe:
             while True:
-                connection.sendall(self._next())
+                pipe.write(self._next())
+                pipe.flush()

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from helpers import script
+from helpers import MAPPED, script, windows_lacks
 
 import llamapy
 
@@ -16,22 +16,22 @@ endless = dict(ignore_eos=True, max_tokens=10**9)
 
 
 def test_contexts_outlive_their_model(path):
-    source = """
+    source = f"""
         import pytest
-        mapped = lambda: path in open("/proc/self/maps").read()
+        {MAPPED}
         model = llamapy.Model(path)
         first, second = model.context(), model.context()
-        chat = [{"role": "user", "content": "hi"}]
+        chat = [dict(role="user", content="hi")]
         model.close()
         model.close()
         for use in (model.context, model.embedder, lambda: model.tokenize("a"), lambda: model.vocab.text(5)):
             with pytest.raises(llamapy.ClosedError):
                 use()
-        expected = first.generate(chat, seed=1, regex="[a-z]{9}").text
+        expected = first.generate(chat, seed=1, regex="[a-z]{{9}}").text
         first.close()
-        assert second.generate(chat, seed=1, regex="[a-z]{9}").text == expected and mapped()
+        assert second.generate(chat, seed=1, regex="[a-z]{{9}}").text == expected and mapped(path)
         second.close()
-        assert not mapped()
+        assert not mapped(path)
     """
     script(source, path)
 
@@ -216,12 +216,12 @@ def test_exit_handlers_can_still_generate(path):
 def test_ctrl_c_stops_a_long_prompt(smol):
     """The hook sends the signal in the first layer of a batch, and shows that its last never runs."""
     source = """
-        import os, signal, time, pytest
+        import signal, time, pytest
         seen = []
         def hook(name, values):
             seen.append((name, len(values)))
             if len(seen) == 1:
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
                 time.sleep(1)
         context = llamapy.Model(path).context(hooks={"l_out-0": hook, "l_out-28": hook}, n_ubatch=512)
         with pytest.raises(KeyboardInterrupt):
@@ -234,10 +234,10 @@ def test_ctrl_c_stops_a_long_prompt(smol):
 
 def test_ctrl_c_stops_a_load_and_an_embedding(path):
     source = """
-        import os, signal, time, pytest
+        import signal, time, pytest
         from llamapy._safe.handle import live_allocations
         def interrupt(_):
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
             time.sleep(5)
         with pytest.raises(KeyboardInterrupt):
             llamapy.Model(path, progress=interrupt)
@@ -250,11 +250,10 @@ def test_ctrl_c_stops_a_load_and_an_embedding(path):
     script(source, path)
 
 
+@windows_lacks("fork")
 def test_a_forked_child_gets_an_error_and_the_parent_goes_on(path):
     source = """
 import os, pytest, warnings
-
-pytestmark = pytest.mark.on_gpus
 warnings.simplefilter("ignore", DeprecationWarning)
 stream = context.stream("a", **endless)
 next(stream)
@@ -271,6 +270,7 @@ assert context.generate("a", max_tokens=1, ignore_eos=True).tokens
     script(ENDLESS + source, path)
 
 
+@windows_lacks("fork")
 def test_a_fork_before_any_computing_works(path):
     source = """
         import os
@@ -305,13 +305,15 @@ def test_nothing_leaks_with_the_collector_off(path, adapter_paths, kind):
         def rounds(count):
             for _ in range(count):
                 {ROUNDS[kind]}
-            ctypes.CDLL(None).malloc_trim(0)  # or freed pages would count, some MiB more or less each time
+            if sys.platform == "linux":  # or freed pages would count, some MiB more or less each time
+                ctypes.CDLL(None).malloc_trim(0)
             return psutil.Process().memory_info().rss / 2**20, live_allocations()
         (before, handles), (after, handles_after) = rounds(100), rounds(200)
         assert handles_after == handles == 3, (handles, handles_after)
         assert after - before < 4, (before, after)
         context.close()
         model.close()
-        assert path not in open("/proc/self/maps").read()
+        {MAPPED}
+        assert not mapped(path)
     """
     script(source, path, adapter_paths[0])

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 from generated import tiny_models
-from helpers import assert_close, fresh_logits, script, tokens
+from helpers import assert_close, fresh_logits, script, tokens, windows_lacks
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -64,7 +65,8 @@ def test_paths(path, tmp_path, monkeypatch):
     odd = tmp_path / "模型 é" / "m.gguf"
     odd.parent.mkdir()
     shutil.copy(path, odd)
-    monkeypatch.setenv("HOME", str(odd.parent))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(odd.parent))
     assert {llamapy.Model(name).path for name in (odd, str(odd), "~/m.gguf", Path("~/m.gguf"))} == {odd}
 
 
@@ -81,9 +83,12 @@ def test_shards(model, tmp_path):
 
 @pytest.mark.parametrize("mmap", [True, False])
 def test_mmap(path, tmp_path, mmap):
-    with llamapy.Model(shutil.copy(path, tmp_path), mmap=mmap) as model:
-        assert (str(model.path) in Path("/proc/self/maps").read_text()) == mmap
-    assert str(model.path) not in Path("/proc/self/maps").read_text()
+    def is_mapped():
+        return any(each.path.endswith("own.gguf") for each in psutil.Process().memory_maps())
+
+    with llamapy.Model(shutil.copy(path, tmp_path / "own.gguf"), mmap=mmap):
+        assert is_mapped() == mmap
+    assert not is_mapped()
 
 
 def test_vocab_only(path, model, adapter_paths):
@@ -271,6 +276,7 @@ def test_a_context_that_cannot_fit_in_memory_is_an_error(smol):
 
 
 @pytest.mark.each_engine
+@windows_lacks("RLIMIT_AS")
 def test_failed_allocations_are_errors(smol):
     source = """
         import psutil, pytest, resource

@@ -1,14 +1,13 @@
 import json
 import pickle
 import re
-import signal
 import subprocess
 import sys
 
 import checkpoints
 import numpy as np
 import pytest
-from helpers import GREEDY, cli, shown, sound, user
+from helpers import GREEDY, OWN_CONSOLE, cli, press_ctrl_c, shown, sound, user
 
 import llamapy
 from llamapy import _cli
@@ -193,9 +192,9 @@ def test_an_interrupted_reply_ends_quietly(path, status):
         "-n",
         "999999999",
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **OWN_CONSOLE) as process:
         process.stdout.read(1)
-        process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()
+        press_ctrl_c(process) if status == 130 else process.stdout.close()
         try:
             assert (process.communicate(timeout=60)[1], process.returncode) == (b"", status)
         finally:

@@ -5,13 +5,13 @@ import sys
 
 import pexpect
 import pytest
-from helpers import noise, shown, user
+from helpers import noise, shown, user, windows_lacks
 from PIL import Image
 from templates import EVERY, saying
 
 import llamapy
 
-pytestmark = pytest.mark.one_engine
+pytestmark = [pytest.mark.one_engine, windows_lacks("pseudo-terminal of this kind")]
 
 READY = "\x1b[?2004h"  # a line editor asks for pastes to be marked
 OK = {"role": "assistant", "content": "ok"}

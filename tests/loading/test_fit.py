@@ -158,7 +158,7 @@ def test_weights_stay_unpacked_if_only_that_fits(tiny_file, tmp_path, monkeypatc
 
 def test_a_gpu_in_main_memory_is_counted_with_it(monkeypatch):
     class Integrated:
-        name, shares_memory = "iGPU", True
+        name, takes_available_memory = "iGPU", True
 
     layout = measuring.Layout(gpus=(Integrated(),))
     with_room(monkeypatch, 100)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import checkpoints
 import pytest
-from helpers import cli, script
+from helpers import NO_LINKS, WINDOWS, cli, script
 
 import llamapy
 from llamapy._loading import hub_names
@@ -277,6 +277,9 @@ def cache(tmp_path, monkeypatch):
         )
         for each in (entry, blob):
             each.parent.mkdir(parents=True, exist_ok=True)
+        if WINDOWS:  # as the hub's client does where it cannot make links
+            entry.write_bytes(data)
+            return entry
         if not link_to:
             blob.write_bytes(data)
         entry.symlink_to(link_to or os.path.relpath(blob, entry.parent))
@@ -294,6 +297,7 @@ def names():
     return [each.name for each in llamapy.stored_models()]
 
 
+@NO_LINKS
 def test_nothing_outside_the_cache_is_deleted(cache, tmp_path):
     (mine := tmp_path / "mine/blobs").mkdir(parents=True)
     own = [mine / "m-Q4_0.gguf", mine / ("b" * 64), mine / "m-Q6_K.gguf"]
@@ -328,8 +332,9 @@ def test_what_other_programs_leave_is_passed_over_and_a_cut_download_is_taken(ca
     llamapy.pull(tmp_path / "source", progress=False)
     entry = cache("m-Q8_0.gguf")
     cache("config.json", b"")
-    cache("gone.gguf", link_to=tmp_path / "gone")
-    (partial := entry.resolve().with_name(f"{'d' * 64}.1a2b3c4d.incomplete")).write_bytes(b"half")
+    if not WINDOWS:
+        cache("gone.gguf", link_to=tmp_path / "gone")
+    (partial := entry.parents[2] / f"blobs/{'d' * 64}.1a2b3c4d.incomplete").write_bytes(b"half")
     kinds = [(each.name, each.kind) for each in llamapy.stored_models()]
     assert kinds == [("source:f16", "converted"), ("us/model", "incomplete"), ("us/model:Q8_0", "gguf")]
     remove("us/model")

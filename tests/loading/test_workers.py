@@ -2,14 +2,13 @@
 
 import collections
 import math
-import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import GREEDY, assert_close, cli, fresh_logits, script, tokens, wait_until, workers
+from helpers import GREEDY, assert_close, cli, fresh_logits, press_ctrl_c, script, tokens, wait_until, workers
 
 import llamapy
 
@@ -199,7 +198,8 @@ def test_what_is_not_a_usable_worker_is_a_prompt_error(rpc, answer, reason):
     def reply():
         for _ in range(2):
             with server.accept()[0] as connection:
-                connection.recv(33, socket.MSG_WAITALL)  # the engine sends its greeting in parts
+                with connection.makefile("rb") as reader:  # the engine sends its greeting in parts
+                    reader.read(33)
                 connection.sendall(answer)
             if reason != "version":  # only then does the engine follow our greeting with its own
                 return
@@ -217,13 +217,14 @@ def test_what_is_not_a_usable_worker_is_a_prompt_error(rpc, answer, reason):
 
 def test_a_worker_lost_while_unused_is_an_error(start_worker, path):
     source = """
-        import os, psutil, pytest, signal, time
+        import contextlib, psutil, pytest, time
         (device,) = llamapy.connect(sys.argv[2])
         llamapy.Model(path, devices=[device]).close()
-        os.kill(int(sys.argv[3]), signal.SIGKILL)
         worker = psutil.Process(int(sys.argv[3]))
-        while worker.num_threads() > 1 or worker.status() != "zombie":
-            time.sleep(0.01)
+        worker.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # Windows has no zombies
+            while worker.num_threads() > 1 or worker.status() != "zombie":
+                time.sleep(0.01)
         with pytest.raises(llamapy.DeviceError, match="worker at"):
             llamapy.Model(path, devices=[device])
         assert llamapy.devices()[-2].memory_total == 0
@@ -249,7 +250,7 @@ def test_the_worker_and_the_placement_flags(start_worker, deep):
 
     port = first.address.partition(":")[2]
     assert "Address already in use" in cli("worker", "--port", port, status=1).stderr
-    first.process.send_signal(signal.SIGINT)
+    press_ctrl_c(first.process)
     wait_until(lambda: first.process.poll() is not None)
     assert first.process.returncode == 130
 

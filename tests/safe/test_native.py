@@ -1,12 +1,12 @@
 import ctypes
 import logging
+import os
 import re
 import shutil
 from pathlib import Path
 
-import generate_mirror
 import pytest
-from helpers import ROOT, run, script
+from helpers import MAPPED, ROOT, WINDOWS, run, script, windows_lacks
 
 import llamapy
 from llamapy import native
@@ -19,15 +19,22 @@ def include():
     return llamapy.engine().prefix / "include"
 
 
-def test_installed_mirror_is_this_engines(include):
-    assert Path(native.__file__).read_text("utf-8") == generate_mirror.generate([include])[0]
+@pytest.fixture(scope="module")
+def mirror(include):
+    import generate_mirror
+
+    return generate_mirror.generate([include])[0]
 
 
-def test_committed_mirror_is_not_stale(include):
+def test_installed_mirror_is_this_engines(mirror):
+    assert Path(native.__file__).read_text("utf-8") == mirror
+
+
+def test_committed_mirror_is_not_stale(mirror):
     pin = re.search(r'PIN_COMMIT "(\w+)"', (ROOT / "vendor/pin.cmake").read_text())[1]
     if pin[:7] not in llamapy.engine().version:
         pytest.skip("this engine is not the pinned one")
-    assert (ROOT / "llamapy/native.py").read_text("utf-8") == generate_mirror.generate([include])[0]
+    assert (ROOT / "llamapy/native.py").read_text("utf-8") == mirror
 
 
 def test_mirror_has_every_function_of_the_header(include):
@@ -38,6 +45,7 @@ def test_mirror_has_every_function_of_the_header(include):
 
 
 @pytest.mark.parametrize("struct", ["llama_model_params", "llama_context_params"])
+@windows_lacks("compiler in this lane")
 def test_default_params_are_what_c_sees(struct, include, tmp_path):
     function = struct.replace("_params", "_default_params")
     fields = dict(getattr(native, struct)._fields_)
@@ -98,7 +106,9 @@ def test_another_build_of_the_engine_is_refused(tmp_path):
     other = Path(shutil.copy(library, tmp_path))
     other.write_bytes(other.read_bytes() + b"\0")
     source = """
-        import ctypes
+        import ctypes, os
+        if sys.platform == "win32":
+            os.add_dll_directory(os.environ["LD_LIBRARY_PATH"])
         ctypes.CDLL(path)
         try:
             llamapy.devices()
@@ -112,28 +122,31 @@ def test_another_build_of_the_engine_is_refused(tmp_path):
 @pytest.fixture
 def other_ggml(tmp_path):
     """Copies of the engine's ggml libraries, in a folder of their own."""
-    for library in load_library().path.parent.glob("libggml*.so*"):
+    for library in load_library().path.parent.glob("ggml*.dll" if WINDOWS else "libggml*.so*"):
         shutil.copy(library, tmp_path)
     return tmp_path
 
 
 def test_another_ggml_on_the_library_path_is_not_loaded(other_ggml):
-    source = "llamapy.devices(); print(open('/proc/self/maps').read())"
-    maps = script(source, env={"LD_LIBRARY_PATH": str(other_ggml)}).stdout
-    assert "libggml-cpu" in maps
-    assert str(other_ggml) not in maps
+    source = "import psutil; llamapy.devices(); print(*(m.path for m in psutil.Process().memory_maps()))"
+    search = f"{other_ggml}{os.pathsep}{os.environ['PATH']}"
+    maps = script(source, env={"LD_LIBRARY_PATH": str(other_ggml), "PATH": search}).stdout
+    assert "ggml-cpu" in maps
+    assert other_ggml.name not in maps
 
 
 def test_a_ggml_that_another_package_has_loaded_is_refused(other_ggml):
     source = """
-        import ctypes
+        import ctypes, os
+        if sys.platform == "win32":
+            os.add_dll_directory(os.environ["LD_LIBRARY_PATH"])
         ctypes.CDLL(path)
         try:
             llamapy.devices()
         except llamapy.LoadError as error:
             print(error)
     """
-    other = other_ggml / "libggml-base.so"
+    other = other_ggml / ("ggml-base.dll" if WINDOWS else "libggml-base.so")
     done = script(source, other, env={"LD_LIBRARY_PATH": str(load_library().path.parent)})
     assert f"{other} was loaded in place of the one in" in done.stdout
 
@@ -148,10 +161,11 @@ def test_the_gpu_toolkits_dll_folders(tmp_path):
 
 
 def test_import_loads_nothing_and_prints_nothing():
-    done = script("""
+    done = script(f"""
         import llamapy.native
-        assert "libllama" not in open("/proc/self/maps").read()
-        assert not {"gguf", "huggingface_hub", "llguidance", "pydantic", "asyncio"} & set(sys.modules)
+        {MAPPED}
+        assert not mapped("libllama")
+        assert set(sys.modules).isdisjoint(["gguf", "huggingface_hub", "llguidance", "pydantic", "asyncio"])
     """)
     assert done.stdout == ""
 

@@ -1,18 +1,14 @@
 """One careless client can neither stall the others nor take the memory, and a frozen process is replaced."""
 
 import pickle
-import resource
-import select
-import signal
-import socket
-import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import httpx
 import psutil
 import pytest
 from benchmark.careless import careless_clients, connect, request_of
-from helpers import noise, shown, wait_until
+from helpers import noise, shown, wait_until, windows_lacks
 from serving import Server
 
 from llamapy._prompt.media.projection import Projection
@@ -32,17 +28,10 @@ def resident_mib(server):
     )
 
 
-def hurried(tmp_path, **constants):
-    """A program to run in place of Python, for a server whose timeouts are shorter."""
-    lines = (
-        f"import llamapy.server.{name.partition('__')[0]} as m; m.{name.partition('__')[2]} = {value}"
-        for name, value in constants.items()
-    )
-    python = tmp_path / "python"
-    program = "; ".join([*lines, "import sys; from llamapy._cli import main; sys.exit(main(sys.argv[3:]))"])
-    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" -c "{program}" "$@"\n')
-    python.chmod(0o755)
-    return python
+def hurried(**constants):
+    """A prelude for a server whose timeouts are shorter."""
+    names = {name: name.split("__") for name in constants}
+    return "".join(f"import llamapy.server.{m} as m; m.{n} = {constants[k]}\n" for k, (m, n) in names.items())
 
 
 def test_a_soak_of_good_and_careless_clients(tiny_file):
@@ -74,19 +63,21 @@ async def test_a_backlog_of_chunks_is_passed_on_in_small_pieces(context):
 def test_the_huge_jobs_of_clients_that_left_do_not_pile_up():
     """However fast they come, the process gets another only when it has let go of the last."""
     sender, huge = Sender(), bytes(2**21)
-    with sender.open() as end:
+    with sender.open() as end, ThreadPoolExecutor(1) as reader:
 
         def received():
-            (size,) = LENGTH.unpack(end.recv(LENGTH.size, socket.MSG_WAITALL))
-            return pickle.loads(end.recv(size, socket.MSG_WAITALL))
+            (size,) = LENGTH.unpack(end.read(LENGTH.size))
+            return pickle.loads(end.read(size))
 
         sender.send(1, huge)
         assert received() == (1, huge)
         sender.send(1, None)
         sender.send(2, huge)
-        assert received() == (1, None) and not select.select([end], [], [], 0.2)[0]
+        assert received() == (1, None)
+        following = reader.submit(received)
+        assert wait([following], 0.2).not_done
         sender.send(3, "ordinary")
-        assert received() == (3, "ordinary")
+        assert following.result() == (3, "ordinary")
         sender.note_ended(1)
         assert received() == (2, huge)
         sender.close()
@@ -135,7 +126,7 @@ async def test_a_prompt_is_prepared_once_for_all_its_choices(seeing, monkeypatch
 
 
 def test_silent_connections_and_stalled_readers_are_closed(path, tmp_path):
-    with Server(path, python=hurried(tmp_path, _connections__SILENCE=0.5, _connections__STALL=0.5)) as server:
+    with Server(path, prelude=hurried(_connections__SILENCE=0.5, _connections__STALL=0.5)) as server:
         with connect(server.url) as silent, connect(server.url) as partial, connect(server.url) as stalled:
             partial.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: loc")
             stalled.sendall(
@@ -147,7 +138,10 @@ def test_silent_connections_and_stalled_readers_are_closed(path, tmp_path):
         assert server.http.post("/v1/completions", json=HI).status_code == 200
 
 
+@windows_lacks("limit on open files")
 def test_the_limit_of_open_files_is_one_line_and_shuts_nobody_out(path):
+    import resource
+
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 
@@ -158,17 +152,17 @@ def test_the_limit_of_open_files_is_one_line_and_shuts_nobody_out(path):
         assert sum("connections" in line for line in server.log.splitlines()) == 1
 
 
-def test_a_frozen_process_is_replaced(path, tmp_path):
-    with Server(f"m={path}", "--preload", python=hurried(tmp_path, _process__MAX_MISSED=4)) as server:
-        server.children[0].send_signal(signal.SIGSTOP)
+def test_a_frozen_process_is_replaced(path):
+    with Server(f"m={path}", "--preload", prelude=hurried(_process__MAX_MISSED=4)) as server:
+        server.children[0].suspend()
         response = server.http.post("/v1/completions", json=HI)
         assert response.status_code == 503 and "stopped answering" in response.text
         assert server.http.post("/v1/completions", json=HI).status_code == 200
         assert server.health("m", "restarts") == 1
 
 
-def test_a_long_prompt_is_not_taken_for_a_hang(smol, tmp_path):
-    with Server(f"m={smol.path}", "--preload", python=hurried(tmp_path, _process__MAX_MISSED=4)) as server:
+def test_a_long_prompt_is_not_taken_for_a_hang(smol):
+    with Server(f"m={smol.path}", "--preload", prelude=hurried(_process__MAX_MISSED=4)) as server:
         with pytest.raises(httpx.ReadTimeout):
             server.http.post("/v1/completions", json={"prompt": [5, 6] * 4000}, timeout=7)
         assert (server.health("m"), server.health("m", "restarts")) == ("ready", 0)
@@ -178,10 +172,10 @@ def test_a_frozen_worker_gives_503_until_it_is_back(path, start_worker):
     worker = start_worker()
     with Server(f"m={path}", "--rpc", worker.address, "--preload") as server:
         assert server.http.post("/v1/completions", json=HI).status_code == 200
-        worker.process.send_signal(signal.SIGSTOP)
+        psutil.Process(worker.process.pid).suspend()
         response = server.http.post("/v1/completions", json=HI)
         assert response.status_code == 503 and "a worker stopped answering" in response.text
         assert server.http.get("/health").status_code == 503
-        worker.process.send_signal(signal.SIGCONT)
+        psutil.Process(worker.process.pid).resume()
         wait_until(lambda: server.health("m") == "ready", 100)
         assert server.http.post("/v1/completions", json=HI).status_code == 200

@@ -2,7 +2,7 @@
 
 import json
 import re
-import signal
+import shutil
 
 import numpy as np
 import openai
@@ -23,7 +23,7 @@ def said(server, name, text="Go.", **fields):
 
 
 def test_each_name_has_its_own_settings_over_shared_weights(model, path, adapter_paths, tmp_path):
-    (tmp_path / "base.gguf").symlink_to(path)
+    shutil.copy(path, tmp_path / "base.gguf")
     (tmp_path / "terse.jinja").write_text("{{ messages[0].content }}:\n")
     settings = f"""
         [defaults]
@@ -32,11 +32,11 @@ def test_each_name_has_its_own_settings_over_shared_weights(model, path, adapter
         n_ctx = 256
 
         [models.one]
-        adapters = ["{adapter_paths[0]}"]
+        adapters = ['{adapter_paths[0]}']
         limits = {{max_tokens = 5, temperature = [0, 1], n = 2}}
 
         [models."two.5"]
-        adapters = {{"{adapter_paths[1]}" = 2}}
+        adapters = {{'{adapter_paths[1]}' = 2}}
         chat_template = "terse.jinja"
         n_ctx = 512
     """
@@ -65,7 +65,9 @@ def test_each_name_has_its_own_settings_over_shared_weights(model, path, adapter
 
 def test_a_second_name_with_an_adapter_costs_megabytes(smol, tmp_path):
     folders = {name: write_peft(tmp_path / name, smol, seed, size=0.2) for seed, name in enumerate("ab")}
-    tables = (f'[models.{name}]\nmodel = "{smol.path}"\nadapters = ["{name}"]\n' for name in folders)
+    tables = (
+        f'[models.{name}]\nmodel = "{smol.path.as_posix()}"\nadapters = ["{name}"]\n' for name in folders
+    )
     (tmp_path / "server.toml").write_text("".join(tables))
     texts, sizes = [], []
     with Server("--config", tmp_path / "server.toml") as server:
@@ -97,7 +99,7 @@ def test_a_second_name_with_an_adapter_costs_megabytes(smol, tmp_path):
     ],
 )
 def test_a_mistake_is_named_with_its_key(path, tmp_path, settings, problem):
-    (tmp_path / "server.toml").write_text(f'[models.a]\nmodel = "{path}"\n{settings}\n')
+    (tmp_path / "server.toml").write_text(f'[models.a]\nmodel = "{path.as_posix()}"\n{settings}\n')
     assert problem in cli("server", "--config", tmp_path / "server.toml", status=1).stderr
 
 
@@ -123,7 +125,7 @@ def test_conversations_outlive_an_unload_and_a_crash(path, tmp_path):
                 not file.name.startswith(".") and file.is_file() for file in (tmp_path / "c").rglob("*")
             )
         )
-        server.children[0].send_signal(signal.SIGKILL)
+        server.children[0].kill()
         wait_until(lambda: "for a restart" in server.log)
         assert cached("c", "two ") > 400
 

@@ -11,7 +11,7 @@ import anthropic
 import openai
 import psutil
 import pytest
-from helpers import cli, user, wait_until
+from helpers import cli, press_ctrl_c, user, wait_until, windows_lacks
 from serving import ENDLESS, Server
 
 pytestmark = pytest.mark.one_engine
@@ -192,7 +192,7 @@ def test_a_model_that_cannot_load_is_tried_again(path, tmp_path):
         with pytest.raises(openai.InternalServerError, match="not a GGUF file"):
             ask(server)
         assert server.health("a") == "down"
-        Path(shutil.copy(path, tmp_path / "new")).rename(tmp_path / "a.gguf")
+        Path(shutil.copy(path, tmp_path / "new")).replace(tmp_path / "a.gguf")
         wait_until(lambda: server.health("a") == "ready")  # unasked, since a load balancer would not ask
         assert ask(server).choices
 
@@ -203,7 +203,7 @@ def test_flags_reach_the_model(path, adapter_paths, tiny_file):
         reply = ask(server, **fields)
     flags = ["-c", "32", "--lora", adapter_paths[0], "--temp", "0", "--ignore-eos", "-n", "10"]
     expected = cli("run", path, "Go.", *flags, encoding=None, input=b"").stdout.decode()
-    assert (reply.choices[0].message.content + "\n", reply.usage.total_tokens) == (expected, 32)
+    assert (reply.choices[0].message.content + os.linesep, reply.usage.total_tokens) == (expected, 32)
     with Server(tiny_file("bert"), "-c", "4096", "--truncate") as server:
         assert (
             server.openai.embeddings.create(
@@ -226,11 +226,11 @@ def test_no_child_outlives_a_killed_server(two):
 def test_ctrl_c_ends_it_quietly(path):
     with Server(path, "--preload") as server:
         (child,) = server.children
-        for process in (server.process, child):  # as a terminal does
-            process.send_signal(signal.SIGINT)
+        press_ctrl_c(server.process, child)
         assert (server.process.wait(30), has_ended(child)) == (130, True)
 
 
+@windows_lacks("SIGTERM")
 def test_sigterm_drains(path):
     with Server(f"a={path}", "--context-shift", "--drain", "8") as server:
         outlasting, (child,) = endless(server), server.children

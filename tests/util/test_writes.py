@@ -6,7 +6,7 @@ import stat
 
 import checkpoints
 import pytest
-from helpers import script
+from helpers import NO_LINKS, script, windows_lacks
 
 import llamapy
 
@@ -18,7 +18,9 @@ WRITERS = {
     "save": "sequence.save(target)",
 }
 SET_UP = """
-import errno, os, pathlib, resource, signal, pytest
+import errno, os, pathlib, signal, pytest
+if sys.platform != "win32":
+    import resource
 source, target = sys.argv[2], pathlib.Path(sys.argv[3])
 sequence = llamapy.Model(path).context().sequence().feed("a" * 40)
 def limit(size):
@@ -45,6 +47,7 @@ def run_writer(path, tmp_path, target):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
+@windows_lacks("RLIMIT_FSIZE")
 def test_a_disk_that_fills_at_any_point(run_writer, writer):
     source = """
 write()
@@ -60,6 +63,7 @@ for size in [*range(0, len(good), len(good) // 40), len(good) - 1000, len(good) 
     run_writer(writer, source)
 
 
+@windows_lacks("RLIMIT_FSIZE")
 def test_a_disk_that_is_full_for_a_moment(run_writer):
     source = """
 steps = []
@@ -77,7 +81,9 @@ assert failures
     run_writer("convert", source)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
+)
 @pytest.mark.parametrize("command", ["convert", "quantize"])
 def test_a_signal_to_the_command_line_leaves_no_scratch_file(run_writer, target, command, number):
     target.write_text("old")
@@ -109,6 +115,7 @@ def test_what_a_killed_process_left_is_swept(context, target):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+@NO_LINKS
 def test_the_mode_and_a_link_are_kept(context, path, target, tmp_path, mode):
     link = tmp_path / "link"
     link.symlink_to(target)
@@ -121,6 +128,7 @@ def test_the_mode_and_a_link_are_kept(context, path, target, tmp_path, mode):
         assert (stat.S_IMODE(target.stat().st_mode), target.stat().st_size > 0) == (mode, True)
 
 
+@windows_lacks("FIFOs")
 def test_only_a_regular_file_is_replaced(context, target):
     os.mkfifo(target)
     with pytest.raises(OSError, match="Not a regular file"):

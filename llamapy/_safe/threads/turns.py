@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..._util.errors import Error
+from . import waiting
 
 _TIME_SLICE = 0.1  # seconds for which a load keeps others waiting
 
@@ -42,8 +43,7 @@ class _Ticket:
         self.began = time.monotonic()
 
     def wait_for_end(self) -> None:
-        with self._unfinished:
-            pass
+        waiting.until_free(self._unfinished)
 
     def end(self) -> None:
         _queue.remove(self)

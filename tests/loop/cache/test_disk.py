@@ -10,6 +10,8 @@ from helpers import (
     ARCHITECTURES,
     EXACT,
     GREEDY,
+    NO_LINKS,
+    WINDOWS,
     assert_close,
     fresh_logits,
     noise,
@@ -18,6 +20,7 @@ from helpers import (
     tokens,
     user,
     wait_until,
+    windows_lacks,
 )
 from templates import tool
 
@@ -119,10 +122,8 @@ def test_files_are_private_and_a_private_prompt_is_not_stored(model, tmp_path):
     with model.context(cache_dir=tmp_path / "new") as context:
         cached(context)
         cached(context, tokens(100, 1), cache_prompt=False)
-    assert [stat.S_IMODE(each.stat().st_mode) for each in (tmp_path / "new", *files(tmp_path / "new"))] == [
-        0o700,
-        0o600,
-    ]
+    modes = [stat.S_IMODE(each.stat().st_mode) for each in (tmp_path / "new", *files(tmp_path / "new"))]
+    assert modes == ([0o777, 0o666] if WINDOWS else [0o700, 0o600])  # whose modes say nothing of access
 
 
 def test_another_model_adapter_or_cache_type_passes_it_over(
@@ -149,6 +150,7 @@ def test_a_damaged_file_is_passed_over_and_written_again(stored, opened):
         assert stored.read_bytes() == good
 
 
+@NO_LINKS
 def test_it_stays_within_its_bound_and_deletes_only_its_own_files(stored, opened, tmp_path):
     name = "0" * 16 + "-" + "0" * 32 + ".llamapy-cache"
     (tmp_path / "notes.txt").write_bytes(bytes(10**6))
@@ -180,7 +182,7 @@ def test_a_disk_that_hangs_stalls_no_stream(opened, monkeypatch):
 
 
 CHATS = f"""
-import os, resource, signal
+import os
 model = llamapy.Model(path)
 def replies(**options):
     with model.context(n_seq_max=1, cache_ram=0, **{EXACT}, **options) as context:
@@ -195,14 +197,19 @@ def check(**options):
 
 
 @pytest.mark.cpu_only
-def test_a_full_disk_and_a_kill_in_mid_write(path, tmp_path):
-    full = "resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))\ncheck()"
+@windows_lacks("RLIMIT_FSIZE")
+def test_a_full_disk(path, tmp_path):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))\ncheck()"
     assert script(CHATS + full, path, tmp_path).stdout == "0\n" and not list(tmp_path.iterdir())
+
+
+@pytest.mark.cpu_only
+def test_a_kill_in_mid_write(path, tmp_path):
     killed = "from llamapy._loop.store import disk_file\n"
     killed += (
         "disk_file.write = lambda f, parts: (f.write(parts[0]), f.flush(), os.kill(os.getpid(), 9))\ncheck()"
     )
-    script(CHATS + killed, path, tmp_path, status=-9)
+    script(CHATS + killed, path, tmp_path, status=9 if WINDOWS else -9)
     assert len(list(tmp_path.iterdir())) == 1 and not files(tmp_path)
     assert int(script(CHATS + "check()", path, tmp_path).stdout) > 0
 

@@ -4,7 +4,7 @@ import signal
 import threading
 
 import pytest
-from helpers import wait_until
+from helpers import WINDOWS, wait_until
 
 from llamapy._safe.threads import turns
 from llamapy._safe.threads.turns import Turn
@@ -74,7 +74,7 @@ def test_ctrl_c_gives_up_a_place_in_the_queue():
 
     def interrupt_the_waiter():
         wait_until(lambda: len(turns._queue) == 2)
-        signal.pthread_kill(main, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT) if WINDOWS else signal.pthread_kill(main, signal.SIGINT)
         ending.wait()
 
     thread = queued(A, interrupt_the_waiter)
