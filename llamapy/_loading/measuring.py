@@ -126,11 +126,16 @@ def gpu_room(layout: Layout) -> dict[str, int]:
     return {each.name: _free_on(each) - min(_MARGIN, each.memory_total // 4) for each in devices}
 
 
+def _in_host(sizes: Mapping[str, int], layout: Layout) -> int:
+    """Add up the bytes that come out of the available main memory."""
+    names = [CPU, *(gpu.name for gpu in layout.gpus if gpu.takes_available_memory)]
+    return sum(sizes.get(name, 0) for name in names)
+
+
 def fits(more: Mapping[str, int], layout: Layout) -> bool:
     """Tell whether this many more bytes can be had on each device. Some GPUs take theirs from main memory."""
     room = gpu_room(layout)
-    in_host = [CPU, *(gpu.name for gpu in layout.gpus if gpu.takes_available_memory)]
-    fits_host = sum(more.get(name, 0) for name in in_host) <= host.available_memory()
+    fits_host = _in_host(more, layout) <= host.available_memory()
     return fits_host and all(more.get(name, 0) <= max(0, room[name]) for name in room)
 
 
@@ -151,8 +156,7 @@ def check_host_memory(what: str, needed: int) -> None:
 
 def _check_room(what: str, needed: Mapping[str, int], layout: Layout) -> None:
     """Raise `DeviceError` if a device that shares main memory is short. Its own allocation would not fail."""
-    in_host = [CPU, *(gpu.name for gpu in layout.gpus if gpu.takes_available_memory)]
-    check_host_memory(what, sum(needed.get(name, 0) for name in in_host))
+    check_host_memory(what, _in_host(needed, layout))
     for device in (describe(gpu) for gpu in layout.gpus if gpu.is_metal):
         if (size := needed.get(device.name, 0)) > (free := _free_on(device)):
             message = "{} needs {:,} MiB on {}, but {:,} MiB of its working set are free"

@@ -142,7 +142,7 @@ class MemoryPlan:
         options, metal = self._options, [gpu.name for gpu in layout.gpus if gpu.is_metal]
         if not metal or options["mmap"] is False:
             return layout
-        room = max(measuring.gpu_room(layout)[name] for name in metal)
+        room = max(size for name, size in measuring.gpu_room(layout).items() if name in metal)
         with measuring.dry_model(self.file, layout, options) as dry:
             is_partial = bool(layout.overrides) or len(set(dry.layer_devices)) > 1
         size = sum(tensor.size for tensor in self.file.tensors.values())
