@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import secrets
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
+import numpy as np
 import pydantic
 import pydantic_core
 from pydantic import Field
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 MAX_CHOICES, MAX_TOP = 128, 100
 MAX_VALUES = 2**20  # in a body. Each takes far more memory than its few bytes.
 MAX_UNKNOWN = 64
+_SLICE = 2**20  # bytes
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP)]
@@ -48,6 +51,12 @@ def _plain(given: Json) -> Json:
         for key, value in given.items()
         if value is not None
     }
+
+
+def _most_values(body: bytes | bytearray) -> int:
+    """Count the marks that a value can follow. Unlike `count`, numpy lets other requests run meanwhile."""
+    slices = (np.frombuffer(body[at : at + _SLICE], np.uint8) for at in range(0, len(body), _SLICE))
+    return sum(int(np.count_nonzero(each == mark)) for each in slices for mark in b",[{")
 
 
 class Fields(pydantic.BaseModel):
@@ -75,12 +84,13 @@ class WireRequest(Fields, ABC):
         _OF_ANY_FORMAT.update(cls.model_fields)
 
     @classmethod
-    def read(cls, body: bytes) -> Self:
+    def read(cls, body: bytes | bytearray) -> Self:
         """Parse and check a body. Raises `Refusal`."""
-        if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        if len(body) > MAX_VALUES and _most_values(body) > MAX_VALUES:
             raise Refusal(413, f"the body has over {MAX_VALUES:,} values, which is the limit")
         try:
-            given = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+            text = body[len(BOM_UTF8) :] if body.startswith(BOM_UTF8) else body
+            given = pydantic_core.from_json(text, allow_inf_nan=False)
         except ValueError as error:
             raise Refusal(400, f"the body is not valid JSON: {error}") from None
         if not isinstance(given, dict):

@@ -97,10 +97,14 @@ class Loaded:
     placement: str = ""
 
 
-def frame(number: int, message: Any) -> bytes:
+def packed(number: int, message: Any) -> bytes:
     """Pack a message for the pipe. None ends a job's results, or from the server, cancels the job."""
-    data = pickle.dumps((number, message), pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(data)) + data
+    return pickle.dumps((number, message), pickle.HIGHEST_PROTOCOL)
+
+
+def write_packed(pipe: BinaryIO, data: bytes) -> None:
+    pipe.writelines([LENGTH.pack(len(data)), data])
+    pipe.flush()
 
 
 class _Child:
@@ -139,10 +143,9 @@ class _Child:
             os._exit(0)
 
     def _send(self, number: int, message: Any) -> None:
-        data = frame(number, message)
+        data = packed(number, message)
         with self._sending, suppress(OSError):  # stdin has ended too
-            self._sink.write(data)
-            self._sink.flush()
+            write_packed(self._sink, data)
 
     def serve(self) -> None:
         load: Load = self._receive()[1]

@@ -65,7 +65,7 @@ class _Exchange:
             await self._respond(error_response(self._request, refusal_of(error, has_begun=True)))
 
     def _read(self, body: bytearray) -> tuple[base.WireRequest, Job]:
-        asked = self._form.read(bytes(body))
+        asked = self._form.read(body)
         self._model = self._record.model = self._service.find(asked.model)
         asked.use_store(self._service.store, self._model)
         return asked, asked.job()

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from ._child import frame
+from ._child import packed, write_packed
 
 _RANK = 2**20  # bytes. Messages under this are ordinary, and keep their order.
 
@@ -34,7 +34,7 @@ class Sender:
 
     def send(self, number: int, message: Any) -> None:
         """Queue a message. None cancels a job, and one that has not been sent yet is just dropped."""
-        data = frame(number, message)
+        data = packed(number, message)
         with self._changed:
             if self._unsent.pop(number, None) is None:
                 self._unsent[number] = data
@@ -68,5 +68,4 @@ class Sender:
     def _write(self, descriptor: int) -> None:
         with suppress(OSError), os.fdopen(descriptor, "wb") as pipe:
             while True:
-                pipe.write(self._next())
-                pipe.flush()
+                write_packed(pipe, self._next())

@@ -51,10 +51,11 @@ def _in_company(title: str, task: str, target: float) -> Case:
     """
     variants = dict.fromkeys([BARE, BARE_OPENMP], "long") | dict.fromkeys([OURS, RELEASE], task)
     plays = {name: (name, method) for name, method in variants.items()}
-    return Case(title, "tokens/s", 2, 3, tuple(plays), (), {BARE: target}, plays)
+    return Case(title, "tokens/s", 2, 3, tuple(plays), (), {BARE: target, RELEASE: _NO_LOSS}, plays)
 
 
 def _survey(model: str, streams: int, steps: int, sets: int, rounds: int) -> Case:
+    """Make a case with a contender for each option. The last and dearest is also played against the release."""
     task = f"survey {model} {streams} {steps}"
     columns = [*COLUMNS, MIXED] if streams > 1 else [*COLUMNS]
     light = ("default", "stop", "penalty")
@@ -63,17 +64,17 @@ def _survey(model: str, streams: int, steps: int, sets: int, rounds: int) -> Cas
         floors |= {"default": 0.93, "schema": 0.88}
     variants = {name: (name, task) for name in (BARE, BARE_OPENMP)}
     variants |= {name: (OURS, f"{task} {name}") for name in columns}
+    variants |= {name: (name, f"{task} {columns[-1]}") for name in (OURS, RELEASE)}
     title = f"Options, {streams} at once, {'SmolLM2' if model == 'model' else 'toy shape'}"
-    return Case(title, "tokens/s", sets, rounds, tuple(variants), variants=variants, floors=floors)
+    return Case(title, "tokens/s", sets, rounds, tuple(variants), (), {RELEASE: _NO_LOSS}, variants, floors)
 
 
 def _draft(title: str, task: str, drafter: str, target: float | None, sets: int = 4, rounds: int = 3) -> Case:
     variants = {name: (name, f"draft {task}") for name in (BARE, BARE_OPENMP)}
-    variants[OURS] = OURS, f"draft {task} {drafter}"
+    variants |= {name: (name, f"draft {task} {drafter}") for name in (OURS, RELEASE)}
     variants[_WITHOUT] = OURS, f"draft {task} none"
-    return Case(
-        title, "tokens/s", sets, rounds, tuple(variants), (), {BARE: target} if target else {}, variants
-    )
+    targets = ({BARE: target} if target else {}) | {RELEASE: _NO_LOSS}
+    return Case(title, "tokens/s", sets, rounds, tuple(variants), (), targets, variants)
 
 
 def _with_and_without(

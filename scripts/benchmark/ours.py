@@ -84,9 +84,8 @@ class Ours:
         context = self._opened(model, kind + streams, draft=draft)
         options: Any = {"max_tokens": passages.REPLY_TOKENS, "ignore_eos": True}
         options["temperature"] = 0.8 if kind == "prose" else 0
-        started = [
-            context.stream(passages.PROMPTS[kind], seed=seed, **options) for seed in range(int(streams))
-        ]
+        # No seed, or one wrong guess in that seed's text would decide every round.
+        started = [context.stream(passages.PROMPTS[kind], **options) for _ in range(int(streams))]
         return sum(len(chunk.tokens) for stream in started for chunk in stream)
 
     def mtp(self, draft: str) -> int:

@@ -377,11 +377,16 @@ def test_the_real_cuda_toolkit_need_be_on_no_path(with_kernel):
     assert ctypes.CDLL(library).runtime_version() >= 11_000
 
 
-def test_a_real_cuda_build_that_fails_is_recorded(with_kernel, upstream, tmp_path):
+def spoil_cuda_build(upstream, tmp_path):
+    """Makes the machine seem to have a GPU, and the kernel fail to compile."""
     (upstream / "kernel.cu").write_text("#error this compiler is too new\n")
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/nvidia-smi").write_text(f"#!/bin/sh\n{CUDA['nvidia-smi']}\n")
     (tmp_path / "bin/nvidia-smi").chmod(0o755)
+
+
+def test_a_real_cuda_build_that_fails_is_recorded(with_kernel, upstream, tmp_path):
+    spoil_cuda_build(upstream, tmp_path)
     configure(ROOT, **with_kernel)
     (problem,) = Path("build/gpu-problems.txt").read_text().splitlines()
     assert problem.startswith("The build with GGML_CUDA=ON failed: ") and problem.endswith("is too new")
@@ -390,10 +395,7 @@ def test_a_real_cuda_build_that_fails_is_recorded(with_kernel, upstream, tmp_pat
 @pytest.mark.before_release
 def test_the_advised_installs_on_the_real_cuda_toolkit(with_kernel, clone, upstream, tmp_path, path):
     """One that fails leaves its reason for the warning. The command for Windows serves here too."""
-    (upstream / "kernel.cu").write_text("#error this compiler is too new\n")
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvidia-smi").write_text(f"#!/bin/sh\n{CUDA['nvidia-smi']}\n")
-    (tmp_path / "bin/nvidia-smi").chmod(0o755)
+    spoil_cuda_build(upstream, tmp_path)
     python = install(clone, env=with_kernel)
     assert "is too new" in run(python, "-m", "llamapy", "devices").stderr
     (upstream / "kernel.cu").write_text(KERNEL)

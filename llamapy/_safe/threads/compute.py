@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .. import process
+from . import waiting
 
 _LINGER = 5.0  # seconds
 
@@ -39,8 +40,7 @@ class ComputeTask:
         if not self.thread.is_alive():  # as in a forked child
             return
         if timeout is None:
-            with self._unfinished:
-                pass
+            waiting.until_free(self._unfinished)
         elif self._unfinished.acquire(timeout=timeout):
             self._unfinished.release()
 

@@ -17,7 +17,7 @@ from ..._util import host
 from .turns import Turn
 
 _WINDOW = 0.2  # seconds. The system counts CPU time in hundredths.
-_PAUSE = 1.0  # seconds without work, after which the last reading says nothing
+_PAUSE = 1.0  # seconds without work, after which the last reading says little
 _TAKEN = 0.6  # of a core. With less than this gone, a thread on it still does more good than harm.
 
 
@@ -34,8 +34,8 @@ def _read() -> Reading:
 class Neighbours:
     """Measures how many CPUs other threads and processes keep busy.
 
-    After a pause it assumes none. The system then divides the cores fairly between us and the others, and
-    each side settles for what it was given.
+    After a pause it counts only those that were there before, and have stayed busy. It yields at most half of
+    the CPUs to them. The system then divides the cores fairly, and each side settles for what it was given.
     """
 
     def __init__(self) -> None:
@@ -43,9 +43,14 @@ class Neighbours:
         self._last: Reading | None = None
         self._is_due_at = self._ended_at = -math.inf
 
-    def note_start(self) -> None:
-        if time.monotonic() - self._ended_at > _PAUSE:
-            self.n_cpus, self._last, self._is_due_at = 0, None, -math.inf
+    def note_start(self, n_allowed: int) -> None:
+        if time.monotonic() - self._ended_at <= _PAUSE:
+            return
+        self._is_due_at = -math.inf
+        if most := min(self.n_cpus, n_allowed // 2):
+            self.n_cpus = min(self.update(), most)
+        else:
+            self.n_cpus, self._last = 0, None
 
     def note_end(self) -> None:
         self._ended_at = time.monotonic()
@@ -79,7 +84,7 @@ def sharing(fixed: int | None, turn: Turn | None = None) -> Iterator[Callable[[]
         return max(1, free // len(set(_busy.copy().values())))
 
     if not _busy:
-        _neighbours.note_start()
+        _neighbours.note_start(n_cpus)
     _busy[ticket] = turn or ticket
     try:
         yield n_threads

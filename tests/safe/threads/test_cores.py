@@ -41,13 +41,20 @@ def test_contexts_share_what_is_free_and_a_given_number_stands(machine):
         assert (first(), second()) == (3, 7)
 
 
-def test_an_old_reading_is_forgotten(machine):
+@pytest.mark.parametrize(
+    ("before", "meanwhile", "expected"), [(6, 0, 8), (0, 6, 8), (6, 6, 4), (6, 1, 7), (2, 6, 6)]
+)
+def test_after_a_pause_only_lasting_neighbours_count_and_get_half_at_most(
+    machine, before, meanwhile, expected
+):
     with cores.sharing(None) as n_threads:
         n_threads()
-        machine(0.3, 6)
-        assert n_threads() == 2
-    machine(5, 6)
+        machine(0.3, before)
+        assert n_threads() == 8 - before
+    machine(5, meanwhile)
     with cores.sharing(None) as n_threads:
+        assert n_threads() == expected
+        machine(0.3, 0)
         assert n_threads() == 8
 
 
