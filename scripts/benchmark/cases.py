@@ -55,7 +55,7 @@ def _in_company(title: str, task: str, target: float) -> Case:
 
 
 def _survey(model: str, streams: int, steps: int, sets: int, rounds: int) -> Case:
-    """Make a case with a contender for each option. The last and dearest is also played against the release."""
+    """Make a case with a contender for each option. The last is also played against the release."""
     task = f"survey {model} {streams} {steps}"
     columns = [*COLUMNS, MIXED] if streams > 1 else [*COLUMNS]
     light = ("default", "stop", "penalty")
