@@ -50,8 +50,8 @@ void run_on_stack(size_t size, const std::function<void()> & work);
 void with_utf8_paths(const std::function<void()> & work);
 void keep_until_thread_ends(std::shared_ptr<void> object);
 
-// This thread's own object of a type. No thread_local may have a destructor: in a MinGW build under Wine, the
-// process then crashes or hangs when threads come and go.
+// This thread's own object of a type. No thread_local may have a destructor: MinGW runs that on freed memory, as
+// scripts/windows/thread_local.cpp shows.
 template <typename T> T & per_thread() {
     thread_local T * object = nullptr;
     if (!object) {

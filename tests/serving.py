@@ -53,6 +53,15 @@ class Server:
         found = psutil.Process(self.process.pid).children(recursive=True)
         return [each for each in found if not (WINDOWS and each.cmdline()[0].endswith("conhost.exe"))]
 
+    @property
+    def connections(self):
+        """Those that it holds open. Wine does not say whose a socket is, so they are known by their port."""
+        owner = psutil if WINDOWS else psutil.Process(self.process.pid)
+        held = (
+            each for each in owner.net_connections("tcp4") if each.status in ("ESTABLISHED", "CLOSE_WAIT")
+        )
+        return [each for each in held if each.laddr[1] == self.http.base_url.port]
+
     def health(self, model, key="state"):
         return self.http.get("/health").json()["models"][model][key]
 

@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from helpers import cli
@@ -27,7 +28,7 @@ class Hub(ThreadingHTTPServer):
         """The name of the file that gets loaded."""
         cli("pull", name, *arguments, env=self.env | options)
         first = cli("info", name, *arguments, env=self.env | options).stdout.splitlines()[0]
-        return first.rpartition("/")[2]
+        return Path(first).name
 
     def refusal(self, *arguments):
         return cli("info", *arguments, env=self.env, status=1).stderr

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 import llamapy
 
+from .._util.files import expanded
 from . import flags, inputs
 from .replies import Printer, note
 
@@ -30,11 +30,7 @@ Ctrl-C stops a reply. Alt-Enter starts a new line. Type // for a message that be
 
 def medium(kind: str, path: Path) -> Part:
     """Read a medium now, so that the conversation does not depend on its file."""
-    return {"type": kind, kind: _expanded(path).read_bytes()}
-
-
-def _expanded(path: Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises on "~name", if there is no such user
+    return {"type": kind, kind: expanded(path).read_bytes()}
 
 
 def user_turn(media: list[Part], text: str) -> dict[str, Any]:
@@ -97,7 +93,7 @@ def _path(typed: str) -> Path:
     """Read a typed path. A terminal quotes or escapes the name of a file that is dropped on it."""
     spelled = typed.replace("\\", "/") if sys.platform == "win32" else typed  # where that escapes nothing
     with suppress(ValueError):
-        if not _expanded(Path(typed)).exists() and len(words := shlex.split(spelled)) == 1:
+        if not expanded(Path(typed)).exists() and len(words := shlex.split(spelled)) == 1:
             return Path(words[0])
     return Path(typed)
 

@@ -167,7 +167,10 @@ def asked_layout(file: GgufFile, options: PlacementOptions) -> Layout:
         shares = {}  # or the engine would still set each GPU up, and send it prompts
     shares = {gpu: share for gpu, share in shares.items() if share != 0 or gpu is main}
     free = {gpu: describe(gpu).memory_free for gpu in [*shares, *targets.values()]}  # also checks each worker
-    weights = {gpu: (free[gpu] or 1) if share is None else share for gpu, share in shares.items()}
+    most = max(map(free.__getitem__, shares), default=0) or 1
+    # In whole percent, so that a few kilobytes between equal cards do not move a layer.
+    by_memory = {gpu: max(1, round(100 * free[gpu] / most)) for gpu in shares}
+    weights = {gpu: by_memory[gpu] if share is None else share for gpu, share in shares.items()}
     weights |= {gpu: 0.0 for name, gpu in targets.items() if all(name != other.name for other in weights)}
     gpus, largest = tuple(weights), max(weights.values(), default=0) or 1
     _check_mode(mode, gpus, len(shares))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ def previewing(
             yield _Finder(named, quant, finds_projector, Path(folder)).previews(every)
         except LoadError as error:
             if isinstance(named, HubName) and folder in str(error):
-                raise LoadError(str(error).replace(folder, named.repository)) from None
+                raise LoadError(str(error).replace(folder + os.sep, f"{named.repository}/")) from None
             raise
 
 

@@ -65,9 +65,8 @@ def check_reachable(endpoint: str) -> None:
     host, _, port = endpoint.partition(":")
     address = (host, int(port))
     # A worker serves one connection at a time, so it would not answer a second one from us.
-    states = {
-        each.status for each in _own_sockets() if tuple(each.raddr) == address and endpoint in _connected
-    }
+    sockets = _own_sockets() if endpoint in _connected else []
+    states = {each.status for each in sockets if tuple(each.raddr) == address}
     if psutil.CONN_CLOSE_WAIT in states:
         raise DeviceError(f"the worker at {endpoint} has closed its connection")
     if psutil.CONN_ESTABLISHED in states:

@@ -7,7 +7,10 @@ import sys
 
 
 def write_in_utf8() -> None:
-    """Have stdout and stderr take any text. On Windows, a pipe or a file would get the system's code page."""
+    """Have stdout and stderr pass any text on as it is.
+
+    On Windows, a pipe or a file would get the system's code page, and other line endings.
+    """
     for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors=errors)
+            stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")

@@ -13,9 +13,17 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
+def expanded(path: StrPath) -> Path:
+    """Expand `~`, but not in a name such as "~draft.gguf", which Windows would take for a user's."""
+    given = Path(path)
+    if sys.platform == "win32" and given.parts[:1] != ("~",):
+        return given
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises if there is no such user
+
+
 def user_path(path: StrPath) -> Path:
     """Expand `~` and make the path absolute. Links stay, since a hub cache names its shards only by them."""
-    return Path(os.path.expanduser(Path(path))).absolute()  # noqa: PTH111 - Path's raises on "~name.gguf"
+    return expanded(path).absolute()
 
 
 def missing(path: Path, what: str) -> FileNotFoundError:

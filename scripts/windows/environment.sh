@@ -1,5 +1,6 @@
 # Sourced by scripts/environments.sh. Makes a Windows Python with llamapy in it, and runs that under Wine.
 WINDOWS=$ENVS/windows
+WINDOWS_SITE=$WINDOWS/python/Lib/site-packages
 MINGW=x86_64-w64-mingw32-gcc-posix
 CROSS_BUILD="-DCMAKE_TOOLCHAIN_FILE='$ROOT/scripts/windows/mingw.cmake'"
 # pip reads a requirement's conditions for the system that it runs on, and so would leave colorama out.
@@ -7,6 +8,10 @@ WINDOWS_PACKAGES=("${TEST_TOOLS[@]}" colorama pcpp pexpect pycparser)
 
 has_wine() {
     command -v wine >/dev/null && command -v ${MINGW/gcc/g++} >/dev/null
+}
+
+can_use_wine() {
+    has_conda_client && [ "$(uname -sm)" = "Linux x86_64" ] && { has_wine || can_install_packages; }
 }
 
 # once STEP KEY COMMAND...: runs the command, unless it has run to its end under the same KEY.
@@ -23,10 +28,7 @@ once() {
 windows_python() {
     CONDA_SUBDIR=win-64 conda_environment "$WINDOWS/python" python=3.11
     $MINGW -shared -o "$WINDOWS/python/bcryptprimitives.dll" "$ROOT/scripts/windows/bcryptprimitives.c"
-}
-
-windows_packages() {
-    local install=("$PYTHON" -m pip install --quiet --no-compile --no-warn-conflicts --target "$WINDOWS/packages")
+    local install=("$PYTHON" -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --target "$WINDOWS_SITE")
     local needed
     mapfile -t needed < <("$PYTHON" "$ROOT/scripts/requirements.py" core server)
     "${install[@]}" --platform win_amd64 --python-version 3.11 --only-binary :all: "${needed[@]}" "${WINDOWS_PACKAGES[@]}"
@@ -58,11 +60,11 @@ windows_environment() {
     [ "${HF_HUB_ETAG_TIMEOUT:-0}" -le 3600 ] || export HF_HUB_ETAG_TIMEOUT=3600 # a socket there takes no huge one
     export HF_HUB_DISABLE_SYMLINKS=1 # as for most users. Wine 8 says that it has made a link, and makes none.
     once engine "$PEER" windows_engine
-    once python 3.11 windows_python
-    once packages "${WINDOWS_PACKAGES[*]} $TRL $(cksum <"$ROOT/pyproject.toml")" windows_packages
+    once python "3.11 ${WINDOWS_PACKAGES[*]} $TRL $("$PYTHON" "$ROOT/scripts/requirements.py" core server)" windows_python
     once shim "$PEER $(build_key)" windows_shim
     once wine 1 wine wineboot --init
-    printf 'Z:%s\n' "$ROOT" "$WINDOWS/shim" "$WINDOWS/packages" >"$WINDOWS/python/Lib/site-packages/llamapy.pth"
+    printf '%s\n' "Z:$ROOT" "Z:$WINDOWS/shim" "import wine_sockets; wine_sockets.install()" >"$WINDOWS_SITE/llamapy.pth"
+    cp -u "$ROOT/scripts/windows/wine_sockets.py" "$WINDOWS_SITE"
     TEST_PYTHON=$ROOT/scripts/windows/python
     export LLAMAPY_WINDOWS_PYTHON=$WINDOWS/python/python.exe
 }

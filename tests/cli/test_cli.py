@@ -3,6 +3,7 @@ import pickle
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import checkpoints
 import numpy as np
@@ -194,9 +195,12 @@ def test_an_interrupted_reply_ends_quietly(path, status):
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **OWN_CONSOLE) as process:
         process.stdout.read(1)
-        press_ctrl_c(process) if status == 130 else process.stdout.close()
+        if status == 130:
+            press_ctrl_c(process)
+            process.stdout.read()
+        process.stdout.close()
         try:
-            assert (process.communicate(timeout=60)[1], process.returncode) == (b"", status)
+            assert (process.wait(timeout=60), process.stderr.read()) == (status, b"")
         finally:
             process.kill()
 
@@ -214,7 +218,7 @@ def test_the_first_override_comes_first():
 
 def test_a_path_that_starts_with_an_unknown_user_is_a_missing_file(path):
     said = cli("run", path, input="/image ~Pictures/cat.png\n", status=1).stderr
-    assert said == "llamapy: No such file or directory: ~Pictures/cat.png\n"
+    assert said == f"llamapy: No such file or directory: {Path('~Pictures/cat.png')}\n"
 
 
 @pytest.mark.parametrize(

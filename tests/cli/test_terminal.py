@@ -11,7 +11,7 @@ from templates import EVERY, saying
 
 import llamapy
 
-pytestmark = [pytest.mark.one_engine, windows_lacks("pseudo-terminal of this kind")]
+pytestmark = [pytest.mark.one_engine, windows_lacks("pty module")]
 
 READY = "\x1b[?2004h"  # a line editor asks for pastes to be marked
 OK = {"role": "assistant", "content": "ok"}

@@ -3,6 +3,7 @@
 import json
 import mmap
 import re
+from pathlib import Path
 
 import checkpoints
 import pytest
@@ -39,7 +40,7 @@ def test_a_real_shape_takes_under_2_percent_of_its_bytes_and_agrees_with_the_fil
     hub.files = {"m-Q8_0.gguf": data}
     (remote,), (local,) = estimates(hub, "us/model"), estimates(hub, file)
     assert (hub.downloads, 0 < hub.n_sent < 0.02 * len(data), len(data) > 2**30) == ([], True, True)
-    assert (remote["quant"], remote["file"]) == ("Q8_0", "us/model/m-Q8_0.gguf")
+    assert (remote["quant"], Path(remote["file"])) == ("Q8_0", Path("us/model/m-Q8_0.gguf"))
     assert (remote["size"], remote["placement"]) == (local["size"], local["placement"])
     assert remote["max_length"] == pytest.approx(local["max_length"], rel=0.2) != 0  # free memory varies
     assert script(ESTIMATE, "us/model", env=hub.env).stdout == script(ESTIMATE, file).stdout

@@ -199,7 +199,7 @@ def test_pull_list_and_remove_downloads(hub, tiny_file, seeing_files, tmp_path):
         refused = cli("rm", "us/model:q8_0", env=hub.env, input=answer, status=1)
         assert (refused.stdout.count("m-Q8_0-0000"), files_under(tmp_path)) == (3, before)
     cli("rm", "us/model:q8_0", "us/model:Q4_K_M", env=hub.env, input="y\n")
-    assert len(before - files_under(tmp_path)) == 3 * 2 + 1
+    assert len(before - files_under(tmp_path)) == (3 + 1 if WINDOWS else 3 * 2 + 1)  # links have blobs
     assert hub.open("-q", "f16", HF_HUB_OFFLINE="1") == "m-F16.gguf"
     cli("rm", "-y", "us/model", env=hub.env)
     assert listed(hub) == []

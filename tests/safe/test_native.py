@@ -45,7 +45,7 @@ def test_mirror_has_every_function_of_the_header(include):
 
 
 @pytest.mark.parametrize("struct", ["llama_model_params", "llama_context_params"])
-@windows_lacks("compiler in this lane")
+@windows_lacks("cc")
 def test_default_params_are_what_c_sees(struct, include, tmp_path):
     function = struct.replace("_params", "_default_params")
     fields = dict(getattr(native, struct)._fields_)

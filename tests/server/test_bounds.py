@@ -133,7 +133,7 @@ def test_silent_connections_and_stalled_readers_are_closed(path, tmp_path):
                 request_of({"prompt": "x" * 400, "logprobs": 100, "max_tokens": 1, "echo": True, "n": 16})
             )
             wait_until(lambda: "status=200" in server.log, 100)
-            wait_until(lambda: len(psutil.Process(server.process.pid).net_connections("tcp")) == 1)
+            wait_until(lambda: not server.connections)
             assert silent.recv(1) == b""
         assert server.http.post("/v1/completions", json=HI).status_code == 200
 

@@ -155,8 +155,8 @@ def test_an_idle_model_makes_way_when_memory_is_short(two, tmp_path):
     """The second process is told that no memory is free, since a test cannot fill the machine's."""
     (tmp_path / "sitecustomize.py").write_text(
         "import psutil, types\n"
-        "others = len(psutil.Process().parent().children()) - 1\n"
-        "if others and 'server' in psutil.Process().parent().cmdline():\n"
+        "others = sum('_child' in ' '.join(p.cmdline()) for p in psutil.Process().parent().children()) - 1\n"
+        "if others > 0 and 'server' in psutil.Process().parent().cmdline():\n"
         "    psutil.virtual_memory = lambda: types.SimpleNamespace(available=1000)\n"
     )
     with Server(*two, env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}) as server:
