@@ -8,6 +8,7 @@ __path__ = _checkout.with_built_files(__path__)
 
 from ._api.adapter import Adapter
 from ._api.context import Context
+from ._api.decisions import Answer, Decision
 from ._api.devices import connect, serve
 from ._api.embedder import Embedder, EmbedderOptions
 from ._api.estimates import Estimate, estimate, estimate_all
@@ -23,6 +24,7 @@ from ._api.vocab import Vocab
 from ._loading.devices import devices
 from ._loading.placement_report import Placement
 from ._loop.results import CacheUsage, Chunk, Completion, FinishReason, Logprob, Score, Timings, Usage
+from ._prompt.decisions.questions import Question
 from ._prompt.formats.reply_format import ReplyFormat
 from ._prompt.messages import Message
 from ._prompt.prepare import Prompt
@@ -46,6 +48,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adapter",
+    "Answer",
     "AsyncStream",
     "CacheUsage",
     "Chunk",
@@ -54,6 +57,7 @@ __all__ = [
     "Context",
     "ContextFullError",
     "ContextOptions",
+    "Decision",
     "Device",
     "DeviceError",
     "Embedder",
@@ -73,6 +77,7 @@ __all__ = [
     "ModelOptions",
     "Placement",
     "Prompt",
+    "Question",
     "QueueFullError",
     "ReplyFormat",
     "Request",

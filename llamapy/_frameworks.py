@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Literal
 
 import numpy as np
 import pydantic
@@ -149,3 +150,30 @@ class EmbedderFields(ModelFields):
             "embedder", self.model, self.quant, self.model_options, self.embedder_options
         )
         return found
+
+
+class VectorFields(EmbedderFields):
+    """The fields of a model that embeds queries and documents. A prefix replaces the model's own prompt."""
+
+    query_prefix: str | None = None
+    document_prefix: str | None = None
+
+    def _prompt_for(self, kind: Literal["query", "document"]) -> str | None:
+        """Choose as sentence-transformers does. None stands for the model's default."""
+        if (prefix := self.query_prefix if kind == "query" else self.document_prefix) is not None:
+            return prefix
+        names, prompts = (
+            ("query",) if kind == "query" else ("document", "passage", "corpus"),
+            self.embedder.prompts,
+        )
+        return next((prompts[name] for name in names if name in prompts), None)
+
+    def _vectors(self, texts: str | Iterable[str], kind: Literal["query", "document"]) -> list[list[float]]:
+        return list(self.embedder.embed(texts, prompt=self._prompt_for(kind)).tolist())
+
+    async def _avectors(
+        self, texts: str | Iterable[str], kind: Literal["query", "document"]
+    ) -> list[list[float]]:
+        prompt = await asyncio.to_thread(self._prompt_for, kind)
+        embedder = await asyncio.to_thread(lambda: self.embedder)
+        return list((await embedder.aembed(texts, prompt=prompt)).tolist())

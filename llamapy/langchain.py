@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 import llamapy
 
-from ._frameworks import EmbedderFields, GeneratorFields, ModelSource, name_of
+from ._frameworks import GeneratorFields, ModelSource, VectorFields, name_of
 from ._util.extras import needs
 
 with needs("langchain"):
@@ -412,25 +412,17 @@ def _is_past_mending(arguments: str) -> bool:
         return True
 
 
-class LlamapyEmbeddings(EmbedderFields, Embeddings):
-    """A LangChain embedding model.
-
-    `model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them.
-    """
-
-    query_prefix: str = ""
-    document_prefix: str = ""
+class LlamapyEmbeddings(VectorFields, Embeddings):
+    """A LangChain embedding model. `model` is a path, a hub name or an open `Model`."""
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        return list(self.embedder.embed([self.document_prefix + text for text in texts]).tolist())
+        return self._vectors(texts, "document")
 
     def embed_query(self, text: str) -> list[float]:
-        return list(self.embedder.embed(self.query_prefix + text)[0].tolist())
+        return self._vectors(text, "query")[0]
 
     async def aembed_documents(self, texts: list[str]) -> list[list[float]]:
-        embedder = await asyncio.to_thread(lambda: self.embedder)
-        return list((await embedder.aembed([self.document_prefix + text for text in texts])).tolist())
+        return await self._avectors(texts, "document")
 
     async def aembed_query(self, text: str) -> list[float]:
-        embedder = await asyncio.to_thread(lambda: self.embedder)
-        return list((await embedder.aembed(self.query_prefix + text))[0].tolist())
+        return (await self._avectors(text, "query"))[0]

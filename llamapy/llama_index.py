@@ -11,7 +11,7 @@ import pydantic
 
 import llamapy
 
-from ._frameworks import EmbedderFields, GeneratorFields, name_of
+from ._frameworks import EmbedderFields, GeneratorFields, VectorFields, name_of
 from ._util.extras import needs
 
 with needs("llama-index"):
@@ -248,16 +248,11 @@ class _Growing:
         return response
 
 
-class LlamapyEmbedding(EmbedderFields, BaseEmbedding):
-    """A LlamaIndex embedding model.
-
-    `model` is a path, a hub name or an open `Model`. The prefixes are for models that expect them.
-    """
+class LlamapyEmbedding(VectorFields, BaseEmbedding):
+    """A LlamaIndex embedding model. `model` is a path, a hub name or an open `Model`."""
 
     model_config = pydantic.ConfigDict(extra="forbid")
 
-    query_prefix: str = ""
-    document_prefix: str = ""
     embed_batch_size: int = 1024  # the embedder sizes its own batches
 
     def model_post_init(self, context: Any, /) -> None:
@@ -269,10 +264,10 @@ class LlamapyEmbedding(EmbedderFields, BaseEmbedding):
         return "LlamapyEmbedding"
 
     def _get_query_embedding(self, query: str) -> list[float]:
-        return list(self.embedder.embed(self.query_prefix + query)[0].tolist())
+        return self._vectors(query, "query")[0]
 
     async def _aget_query_embedding(self, query: str) -> list[float]:
-        return await asyncio.to_thread(self._get_query_embedding, query)
+        return (await self._avectors(query, "query"))[0]
 
     def _get_text_embedding(self, text: str) -> list[float]:
         return self._get_text_embeddings([text])[0]
@@ -281,11 +276,10 @@ class LlamapyEmbedding(EmbedderFields, BaseEmbedding):
         return (await self._aget_text_embeddings([text]))[0]
 
     def _get_text_embeddings(self, texts: list[str]) -> list[list[float]]:
-        return list(self.embedder.embed([self.document_prefix + text for text in texts]).tolist())
+        return self._vectors(texts, "document")
 
     async def _aget_text_embeddings(self, texts: list[str]) -> list[list[float]]:
-        embedder = await asyncio.to_thread(lambda: self.embedder)
-        return list((await embedder.aembed([self.document_prefix + text for text in texts])).tolist())
+        return await self._avectors(texts, "document")
 
 
 class LlamapyRerank(EmbedderFields, BaseNodePostprocessor):

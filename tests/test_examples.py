@@ -20,7 +20,8 @@ SHOWS = {
     "two_conversations": "Rome",
     "two_gpus": "The capital of France is Paris",
 }
-EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/ray_batch.py"})  # see tests/heavy
+HEAVY = ("ray_batch", "label_and_search")  # tests/heavy runs them
+EXAMPLES = sorted(file for file in ROOT.glob("examples/*.py") if file.stem not in HEAVY)
 
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)

@@ -1,7 +1,7 @@
 """A context: one cache over a model's weights, and the calls that generate with it."""
 
 import threading
-from collections.abc import Generator, Iterable, Mapping, Sized
+from collections.abc import Generator, Iterable, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
@@ -13,6 +13,7 @@ from .._loop.replicas.control import Control
 from .._loop.replicas.router import Requests, Router
 from .._loop.results import CacheUsage, Completion, Score
 from .._prompt.chat import Chat
+from .._prompt.decisions.questions import Questions
 from .._prompt.prepare import Prompt, Tokens, read, read_choices
 from .._safe.context import Memory, summed, with_more
 from .._util.files import StrPath
@@ -21,6 +22,7 @@ from . import many, scoring, sequence
 from .adapter import Adapter, Adapters, handles_of, scales_of
 from .builder import RequestBuilder
 from .closing import Closing
+from .decisions import Decider, Decision
 from .draft import LoadedModel
 from .opening import ContextOptions, open_loops
 from .requests import GenerateOptions, OtherOptions, Request
@@ -51,6 +53,7 @@ class Context(Closing):
         self._parent: LoadedModel | None = parent
         self._encoder = encoder
         self._builder = RequestBuilder(self._loop, encoder, model.metadata, options["context_shift"])
+        self._decider = Decider(self._loop, encoder, model.metadata)
         self._weights = model.identity
         self._files = SequenceFiles(self._loop, encoder, key)
         self._adapters: dict[Adapter, float] = {}
@@ -250,8 +253,49 @@ class Context(Closing):
             return self._builder.generation(item, checked)
 
         results = many.completions(self._loop, iter(rows(prompts)), output_for, bool(return_exceptions))
-        total = len(prompts) if isinstance(prompts, Sized) else None
-        return many.with_bar(results, total) if progress else results
+        return many.with_bar(results, prompts, "prompt") if progress else results
+
+    def decide(self, input: Any, questions: Questions) -> Decision:
+        """Answer questions about an input, with a probability for each option. The input is evaluated once.
+
+        `input` is text, JSON data, an image or messages. `questions` maps each question to its options, as
+        in `{"Is it spam?": bool}`, or each name to a `Question`. Raises `ContextFullError` and
+        `TemplateError`.
+        """
+        return self._decider.asking(questions).decide(input)
+
+    async def adecide(self, input: Any, questions: Questions) -> Decision:
+        """Decide under asyncio. Cancelling the task stops it."""
+        import asyncio
+
+        return await (await asyncio.to_thread(self._decider.asking, questions)).adecide(input)
+
+    @overload
+    def decide_many(
+        self,
+        inputs: Iterable[Any],
+        questions: Questions,
+        *,
+        progress: bool = False,
+        return_exceptions: Literal[False] = False,
+    ) -> Generator[Decision, None, None]: ...
+    @overload
+    def decide_many(
+        self, inputs: Iterable[Any], questions: Questions, *, progress: bool = False, return_exceptions: bool
+    ) -> Generator[Decision | Exception, None, None]: ...
+    def decide_many(
+        self,
+        inputs: Iterable[Any],
+        questions: Questions,
+        *,
+        progress: bool = False,
+        return_exceptions: bool = False,
+    ) -> Generator[Decision | Exception, None, None]:
+        """Decide for each input, batched, in input order. The rest is as for `generate_many`."""
+        if isinstance(inputs, str):
+            raise TypeError("decide_many takes an iterable of inputs, not a str")
+        results = self._decider.asking(questions).decide_many(iter(rows(inputs)), bool(return_exceptions))
+        return many.with_bar(results, inputs, "row") if progress else results
 
     def _scored_tokens(self, text: Prompt) -> list[int]:
         self._loop.check_open()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import queue
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sized
 from contextlib import closing
 from typing import Any, TypeVar
 
+from .._loading.progress import bar_class
 from .._loop.outputs import GenerationOutput, RequestOutput
 from .._loop.replicas.router import Requests
 from .._loop.results import Completion
@@ -25,11 +26,16 @@ _BUFFERED = 64  # results per place that may wait behind a slow one
 
 
 def in_order(
-    loop: Requests, items: Iterable[_I], prepare: Callable[[_I], _O], past_refusals: bool = False
+    loop: Requests,
+    items: Iterable[_I],
+    prepare: Callable[[_I], _O],
+    past_refusals: bool = False,
+    taker_of: Callable[[_I], Requests] | None = None,
 ) -> Generator[_O | Exception, None, None]:
     """Yield each item's finished output, or the exception with which it was refused.
 
     No item is read after a refused one, unless `past_refusals`. An error in `items` is raised in its turn.
+    `taker_of` can choose what takes each item, among the loop's replicas.
     """
     places = loop.n_places
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -44,7 +50,7 @@ def in_order(
             output.on_finish = finished.put
             if output.done:
                 finished.put(None)
-            loop.submit(output)
+            (taker_of(item) if taker_of else loop).submit(output)
         except Exception as error:
             return error
         return output
@@ -112,8 +118,6 @@ def naming(error: Exception, item: str) -> Exception:
     return named.with_traceback(error.__traceback__)
 
 
-def with_bar(results: Generator[_I, None, None], total: int | None) -> Generator[_I, None, None]:
-    from tqdm.auto import tqdm
-
+def with_bar(results: Generator[_I, None, None], items: object, unit: str) -> Generator[_I, None, None]:
     with closing(results):
-        yield from tqdm(results, total=total, unit="prompt", disable=None)
+        yield from bar_class()(results, total=len(items) if isinstance(items, Sized) else None, unit=unit)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typing_extensions import Self, Unpack
 
@@ -17,6 +17,7 @@ from .._loading.placement_report import Placement, joined, placement_of, warn_of
 from .._loading.plan import PlannedContext, WeightOptions, plan_replicas
 from .._loading.progress import ProgressOption, reporting
 from .._prompt.chat import Chat
+from .._prompt.decisions.trained_readout import check_decision_type
 from .._prompt.encoder import Encoder
 from .._prompt.formats.learn_thinking import Effort
 from .._prompt.formats.reply_format import ReplyFormat, describe
@@ -69,7 +70,7 @@ class Model(LoadedModel):
 
     @takes(ModelOptions)
     def __init__(self, path: StrPath, *, progress: ProgressOption = None, **options: Unpack[ModelOptions]):
-        checked, file = resolve(ModelOptions, options), GgufFile(user_path(path))
+        checked, file = resolve(ModelOptions, options), _file_at(path)
         template = template_source(checked["chat_template"])
         warn_of_unused_gpu(checked)
         with reporting(progress, "Loading", _QUICK) as report:
@@ -143,6 +144,16 @@ class Model(LoadedModel):
     def __repr__(self) -> str:
         return f"<llamapy.Model {self.path.name}{', closed' if self.closed else ''}>"
 
+    if not TYPE_CHECKING:  # or a type checker would allow any name
+
+        def __getattr__(self, name):
+            owners = {"context": Context, "embedder": Embedder}
+            owner = next(
+                (key for key, kind in owners.items() if name[0] != "_" and hasattr(kind, name)), None
+            )
+            advice = f"; use model.{owner}().{name}" if owner else ""
+            raise AttributeError(f"'Model' object has no attribute {name!r}{advice}", name=name, obj=self)
+
     @property
     def closed(self) -> bool:
         return self._handle.closed
@@ -206,6 +217,8 @@ class Model(LoadedModel):
     @takes(ContextOptions)
     def context(self, **options: Unpack[ContextOptions]) -> Context:
         """Open a new context over these weights. Raises `DeviceError` if it does not fit in memory."""
+        if not self.generates:
+            check_decision_type(self.metadata)
         return Context(self, resolve(ContextOptions, options))
 
     @takes(EmbedderOptions)
@@ -234,6 +247,20 @@ def planned_context(options: ModelOptions | None, given: Mapping[str, Any], repl
     fitted = fit_ctx if isinstance(fit_ctx, Mapping) else {"n_ctx": fit_ctx} if fit_ctx else {}
     checked = resolve(ContextOptions, {**given, **fitted})
     return PlannedContext(checked, asked_draft(checked["draft"], bool(checked["hooks"]), replica))
+
+
+def _file_at(path: StrPath) -> GgufFile:
+    try:
+        return GgufFile(user_path(path))
+    except FileNotFoundError as error:
+        if (
+            not user_path(path).parent.exists()
+            and isinstance(path, str)
+            and hub_names.parse(path, None, None)
+        ):
+            advice = "No such file. For a name on the hub, use Model.from_pretrained"
+            raise FileNotFoundError(error.errno, advice, path) from None
+        raise
 
 
 def _load(

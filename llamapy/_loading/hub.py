@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from tqdm.auto import tqdm
 
 from .._safe.gguf_file import shard_names
 from .._safe.quantize import check_quant
@@ -26,21 +25,9 @@ from .convert import lora
 from .convert.checkpoint import CHECKPOINT_FILE, Checkpoint
 from .hub_names import HubName
 from .located import Conversion, Located, conversions_folder
-from .progress import ProgressOption
+from .progress import ProgressOption, bar_class
 
 _T = TypeVar("_T")
-
-
-class _Silent(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        keywords["disable"] = True
-        super().__init__(*arguments, **keywords)
-
-
-class _AtTerminal(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        keywords["disable"] = None
-        super().__init__(*arguments, **keywords)
 
 
 class UnreachableError(LoadError):
@@ -89,7 +76,7 @@ class Repository:
 
         def get(file: str) -> Path:
             shown = bar and file.endswith((".gguf", ".safetensors"))
-            download = partial(huggingface_hub.hf_hub_download, tqdm_class=_AtTerminal if shown else _Silent)
+            download = partial(huggingface_hub.hf_hub_download, tqdm_class=bar_class(shown))
             with asking(label):
                 return Path(download(label, file, revision=name.revision))
 
@@ -109,6 +96,8 @@ class Repository:
         # The weights come last, so that a download which has them all is known to be whole.
         needed = list(filter(CHECKPOINT_FILE.fullmatch, self.files))
         weights = [name for name in needed if name.endswith(".safetensors")]
+        if not weights and not self._is_offline:
+            Checkpoint(folder).refuse_other_weights(self.files)
         self.fetch(name for name in needed if name not in weights)
         if not all((folder / name).exists() for name in weights):
             convert.check_metadata(folder)

@@ -34,6 +34,7 @@ class EmbedRequest:
     texts: list[list[int]]
     document_start: int = 0
     per_token: bool = False  # each token has a vector, and not each text
+    mean_from: int | None = None  # the first token of a mean that the engine cannot take
 
 
 def empty_vectors(request: EmbedRequest, dim: int) -> tuple[Vectors, list[int]]:
@@ -59,6 +60,12 @@ class _Text(NamedTuple):
     output: EmbeddingOutput
     row: int
     tokens: list[int]
+
+
+def _pooled(rows: Vectors, request: EmbedRequest) -> Vectors:
+    if request.mean_from is None:
+        return rows
+    return np.asarray(rows[min(request.mean_from, len(rows) - 1) :].mean(axis=0))
 
 
 class EmbeddingLoop(Loop[EmbeddingOutput]):
@@ -150,9 +157,11 @@ class EmbeddingLoop(Loop[EmbeddingOutput]):
             if self._owner.batch.has_nan:
                 return [np.full(dim, np.nan, np.float32)] * len(texts)
             starts = itertools.accumulate((len(text.tokens) for text in texts), initial=0)
-            if texts[0].output.request.per_token:
+            request = texts[0].output.request
+            if request.per_token or request.mean_from is not None:
                 spans = itertools.pairwise(starts)
-                vectors = [self.context.token_embeddings(start, end - start, dim) for start, end in spans]
+                rows = [self.context.token_embeddings(start, end - start, dim) for start, end in spans]
+                vectors = [_pooled(each, text.output.request) for each, text in zip(rows, texts, strict=True)]
             else:
                 vectors = [self.context.pooled(seq, dim) for seq in range(len(texts))]
         self._may_hold_nan = not all(np.isfinite(each).all() for each in vectors)

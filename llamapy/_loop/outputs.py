@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._reply.calls import ToolCall
 from .._reply.parser import ReplyParser
 from .._reply.spec import ReplySpec
 from .._safe import process
+from .._safe.sampler import logprobs_of
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import ClosedError, GrammarError
 from .commands import Command
@@ -115,6 +119,27 @@ class ScoreOutput(RequestOutput):
     def add(self, result: Result) -> bool:
         self.logprobs += result.scores
         return len(self.logprobs) == self._n_targets
+
+
+class OptionOutput(RequestOutput):
+    """Adds log-probabilities to `totals`: those of each of `firsts` after an evaluation, or a score's sum."""
+
+    def __init__(self, request: LoopRequest, totals: NDArray[np.float64], firsts: Sequence[int] = ()) -> None:
+        super().__init__(request)
+        self.n_cached = 0
+        self._totals, self._firsts = totals, list(firsts)
+        self._n_left = len(request.targets) if isinstance(request, ScoreRequest) else 1
+
+    def start(self, n_cached: int) -> None:
+        self.n_cached = n_cached
+
+    def add(self, result: Result) -> bool:
+        if result.logits:
+            self._totals += logprobs_of(self._firsts, result.logits.values)
+            return True
+        self._totals += sum(each.logprob for each in result.scores)
+        self._n_left -= len(result.scores)
+        return not self._n_left
 
 
 class GenerationOutput(RequestOutput):

@@ -28,6 +28,13 @@ class Logits(NamedTuple):
     adapters: str
 
 
+class Branch(NamedTuple):
+    """Marks one of several requests that part after `start` tokens. Only those may be worth storing."""
+
+    start: int
+    is_worth_storing: bool
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LoopRequest:
     """Wants `tokens` in the cache. `logits`, if known, are those that follow them."""
@@ -36,6 +43,7 @@ class LoopRequest:
     logits: Logits | None = None
     cache_prompt: bool = True
     pin: Pin | None = None
+    branch: Branch | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

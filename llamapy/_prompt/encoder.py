@@ -75,6 +75,10 @@ class Encoder:
             self._compiled[source] = Dialect(template, self._markers, self.vocab.eog)
         return self._compiled[source]
 
+    def bare_template(self) -> ChatTemplate:
+        """Compile the template as it is, for one that renders something other than messages."""
+        return ChatTemplate(self.source or "", Markers(self._markers), {})
+
     def pieces_of(self, trusted: str) -> Pieces:
         """Split a text of the model's own at its markers."""
         markers = Markers(self._markers)

@@ -72,7 +72,7 @@ def short_id(seed: object) -> str:
 def _without_media(message: Any, index: int, media: list[Medium], slots: dict[tuple[int, int], str]) -> Any:
     content = message.get("content") if isinstance(message, Mapping) else None
     if content is not None and message.get("role") == "tool" and not _is_typed_parts(content):
-        return {**message, "content": _result(content, f"the content of message {index}")}
+        return {**message, "content": as_json(content, f"the content of message {index}")}
     if not isinstance(content, list | tuple):
         return message
     for number, part in enumerate(content):
@@ -82,8 +82,8 @@ def _without_media(message: Any, index: int, media: list[Medium], slots: dict[tu
     return {**message, "content": [blank if parts.is_medium(part) else part for part in content]}
 
 
-def _result(value: object, name: str) -> Any:
-    """Turn what a tool has returned, such as a date or a pydantic model, into JSON data."""
+def as_json(value: object, name: str) -> Any:
+    """Turn a value, such as a date or a pydantic model, into JSON data."""
     with suppress(TypeError):
         return plain(name, value, MAX_OUTPUT)
     import pydantic_core

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._reply.spec import ReplySpec
-from .._util.options import text
+from .._util.options import rows, text
 from .._util.prefixes import common_prefix
 from .._util.wording import worded
 from .chat import Chat, Fitted
@@ -61,9 +61,11 @@ def read(encoder: Encoder, prompt: Prompt, first: bool = True) -> list[int] | Ch
         raise TypeError(
             f"a prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}"
         )
-    items: list[Any] = prompt.tolist() if isinstance(prompt, np.ndarray) else list(prompt)
+    items: list[Any] = prompt.tolist() if isinstance(prompt, np.ndarray) else list(rows(prompt))
     if items and isinstance(items[0], Mapping):
         return Chat(encoder, items)
+    if items and isinstance(items[0], str):
+        raise TypeError("a prompt is not a list of texts; generate_many takes several prompts")
     return encoder.vocab.check_all(items)
 
 

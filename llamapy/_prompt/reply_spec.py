@@ -81,7 +81,7 @@ def reply_spec(
         "free" if must_call or not answer else "json" if schema else "exact"
     )
     syntax = Syntax(
-        stops=texts("stop", () if options["stop"] is None else options["stop"]),
+        stops=texts("stop string", () if options["stop"] is None else options["stop"]),
         form=form,
         start=start,
         tools={tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in offered},

@@ -55,12 +55,17 @@ class ChatTemplate:
         extra = plain("template_vars", variables or {}, MAX_OUTPUT)
         if reserved := extra.keys() & _RESERVED:
             raise ValueError(worded("`template_vars` cannot set {}", reserved.pop()))
-        data, now = _variables(messages, tools, extra), datetime.now()
+        pieces = self.fill(_variables(messages, tools, extra))
+        if "messages" not in self.source:
+            raise TemplateError("the chat template renders no message: it never uses `messages`")
+        return pieces
+
+    def fill(self, data: dict[str, Any]) -> Pieces:
+        """Render these variables, which hold plain data."""
+        now = datetime.now()
         flagged = self._flagged(self._flagged_special | data, now, MAX_STEPS)
         if unflag(flagged) != unflag(self._plain({**self._special, **data}, now, MAX_STEPS)):
             raise TemplateError("the chat template's own markers cannot be told from those in these messages")
-        if "messages" not in self.source:
-            raise TemplateError("the chat template renders no message: it never uses `messages`")
         return list(self._markers.split(flagged))
 
     def try_render(

@@ -23,10 +23,9 @@ MAX_N_CTX = 2**24
 SCORED_ROWS = 64  # rows of logits that a step may ask for, which bounds the memory of `score`
 # In the metadata of our own conversions. Each prompt's key ends with its name.
 TRUNCATION_KEY = "sentence_transformers.max_seq_length"
-PROMPTS_KEY, DEFAULT_PROMPT_KEY = (
-    "sentence_transformers.prompts.",
-    "sentence_transformers.default_prompt_name",
-)
+PROMPTS_KEY = "sentence_transformers.prompts."
+DEFAULT_PROMPT_KEY = "sentence_transformers.default_prompt_name"
+INCLUDE_PROMPT_KEY = "sentence_transformers.include_prompt"  # in the mean of the tokens
 _DEFAULT_N_SEQ, _DEFAULT_N_SEQ_ON_GPU = 8, 32
 _DEFAULT_N_UBATCH = 512
 _LEAST_STEP, _STEP_FOR_EACH_THREAD = 128, 16  # tokens, on a CPU
@@ -316,11 +315,6 @@ def truncation_length(model: ModelHandle, asked: int | None) -> int:
     """Say where to cut a long text. Many models were tuned on shorter texts than they have positions for."""
     longest, stated = embedding_length(model, asked), model.metadata.get(TRUNCATION_KEY, "")
     return min(longest, int(stated)) if stated.isdecimal() and not asked else longest
-
-
-def default_prompt(model: ModelHandle) -> str:
-    """Return the text that the model's makers put before everything that it embeds."""
-    return model.metadata.get(PROMPTS_KEY + model.metadata.get(DEFAULT_PROMPT_KEY, ""), "")
 
 
 def for_embedding(model: ModelHandle, options: ComputeOptions, pooling: Pooling, n_tokens: int) -> Params:

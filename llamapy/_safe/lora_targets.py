@@ -31,6 +31,9 @@ INTERLEAVED = frozenset(
         "xverse",
     ]
 )
+# Their files have the heads of values in another order, in these tensors of their linear attention.
+TILED = frozenset(["qwen35", "qwen35moe"])
+TILED_ROLES = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out")
 _AS_THEY_ARE = frozenset(
     [
         "apertus",
@@ -85,7 +88,7 @@ _AS_THEY_ARE = frozenset(
 # The tensors that their converters rearrange or scale in ways of their own, with the same shapes.
 _REWRITTEN = {
     **dict.fromkeys(("bloom", "gptneox", "falcon", "codeshell"), "attn_qkv"),
-    **dict.fromkeys(("qwen35", "qwen35moe"), "attn_qkv|attn_gate|ssm_.*"),
+    **dict.fromkeys(TILED, "ssm_(conv1d|a|dt|norm|in|ba)"),
     **dict.fromkeys(("minicpm3", "plamo", "glm4"), "attn_(q|k|output).*"),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "attn_(q|k)"),
     **dict.fromkeys(("baichuan", "bailingmoe", "chameleon"), "output"),

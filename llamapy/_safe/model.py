@@ -29,8 +29,8 @@ SplitMode = Literal["none", "layer", "row", "tensor"]
 CPU = "CPU"
 _TENSOR_SPLIT = "Meta"  # how the name of its one virtual device begins
 _OVERRIDE_BYTES = 127  # the struct holds 128, with the terminator
-_LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
-_STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
+LOWERCASE_KEY = "tokenizer.ggml.normalizer.lowercase"
+STRIP_ACCENTS_KEY = "tokenizer.ggml.normalizer.strip_accents"
 
 
 class LoadOptions(TypedDict, total=False):
@@ -123,7 +123,7 @@ class ModelHandle(Handle[native.llama_model]):
         for key, value in (self.options["kv_overrides"] or {}).items():
             self.metadata[key] = str(value).lower() if isinstance(value, bool) else str(value)
         self.architecture = self.metadata.get("general.architecture", "")
-        strips = self.metadata.get(_STRIP_ACCENTS, self.metadata.get(_LOWERCASE)) != "false"
+        strips = self.metadata.get(STRIP_ACCENTS_KEY, self.metadata.get(LOWERCASE_KEY)) != "false"
         self.strips_accents = self.file.is_wordpiece and strips
         self.description = self._string(native.llama_model_desc).strip()
 
@@ -230,7 +230,7 @@ def _params(file: GgufFile, layout: Layout, options: LoadOptions, dry: bool) -> 
         params.tensor_buft_overrides = _terminated(native.llama_model_tensor_buft_override, rows)
     overrides = dict(options["kv_overrides"] or {})
     if file.is_wordpiece:
-        overrides.setdefault(_STRIP_ACCENTS, False)  # the engine does it wrongly: see `accents.py`
+        overrides.setdefault(STRIP_ACCENTS_KEY, False)  # the engine does it wrongly: see `accents.py`
     if overrides:
         pairs = (_kv_override(*pair) for pair in overrides.items())
         params.kv_overrides = _terminated(native.llama_model_kv_override, pairs)

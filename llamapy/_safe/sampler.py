@@ -277,7 +277,7 @@ def _biases(vocab: VocabHandle, given: Mapping[int, float], ignore_eos: bool) ->
 
 
 def _breakers(given: Sequence[str]) -> list[bytes]:
-    breakers = [breaker.encode() for breaker in texts("a DRY sequence breaker", given)]
+    breakers = [breaker.encode() for breaker in texts("DRY sequence breaker", given)]
     if len(breakers) > _MAX_BREAKERS or any(not 0 < len(b) <= _MAX_BREAKER_BYTES or 0 in b for b in breakers):
         raise ValueError(
             worded(

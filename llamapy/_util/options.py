@@ -10,6 +10,7 @@ import textwrap
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar, cast
 
@@ -89,6 +90,9 @@ class Option:
             classes = (typing.get_origin(kind) or kind for kind in self.kinds)
             if any(isinstance(kind, type) and isinstance(value, kind) for kind in classes):
                 return value
+            if getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):  # a column serves as a list
+                with suppress(TypeError):
+                    return self.check(name, value.tolist())
         raise TypeError(about(name, "must be {}, not {}", self._expected(), type(value).__name__))
 
     def _expected(self) -> str:
@@ -140,9 +144,10 @@ def rows(values: Iterable[_V]) -> Iterable[_V]:
     return values
 
 
-def texts(name: str, values: str | Iterable[str]) -> list[str]:
+def texts(noun: str, values: str | Iterable[str]) -> list[str]:
     """Check one string or several, and return them as a list."""
-    return [text(name, value) for value in ([values] if isinstance(values, str) else rows(values))]
+    listed = [values] if isinstance(values, str) else rows(values)
+    return [text(f"the {noun} at index {index}", value) for index, value in enumerate(listed)]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from .._util.wording import Mention
 from . import fields
 from .generation import ChatTokens, Generate, Piece, ScoredToken, Started
 from .jobs import Job
-from .refusal import Json, Refusal, unsupported
+from .refusal import Json, Refusal, invalid, unsupported
 
 if TYPE_CHECKING:
     from .store import ResponseStore
@@ -138,6 +138,10 @@ class WireRequest(Fields, ABC):
         """The unknown fields, and once the job is made, the hosted tools that it left out."""
         return self._ignored
 
+    def attach(self, files: Mapping[str, bytes]) -> None:
+        """Take the files that came beside the JSON. It is called before `job`. Raises `Refusal`."""
+        raise Refusal(415, "this route takes JSON, and no files")
+
     def use_store(self, store: ResponseStore, model: str) -> None:
         """Look up any earlier replies that the request refers to. It is called before `job`."""
 
@@ -168,8 +172,12 @@ class WireRequest(Fields, ABC):
 def _invalid(error: pydantic.ValidationError) -> Refusal:
     """Report the deepest of pydantic's errors: of a union's members, that is the one that was meant."""
     worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-    steps = [str(step) for step in worst["loc"] if not str(step).endswith("]") and step not in ("str", "int")]
-    return Refusal(400, f"{'.'.join(steps)}: {worst['msg']}", "invalid_value", ".".join(steps))
+    steps = [
+        str(step)
+        for step in worst["loc"]
+        if not str(step).endswith("]") and step not in ("str", "int", "bool")
+    ]
+    return invalid(".".join(steps), worst["msg"])
 
 
 class ReplyWriter(ABC):

@@ -175,7 +175,8 @@ class Embed(Job):
     texts: list[str]
     query: str | None = None
     dimensions: int | None = None
-    truncate: bool | None = None
+    truncate: bool | int | None = None
+    prompt_name: str | None = None
 
     async def run(self, served: ServedModel) -> AsyncGenerator[Vectors, None]:
         embedder = await served.embedder()
@@ -183,14 +184,23 @@ class Embed(Job):
             raise ValueError(
                 "this model's embedder does not pool, and the protocol has one vector for a text"
             )
-        counts = await asyncio.to_thread(
-            embedder.count_tokens, self.texts, query=self.query, truncate=self.truncate
-        )
+        options: Json = {"truncate": self.truncate}
         if self.query is None:
-            rows = await embedder.aembed(self.texts, dimensions=self.dimensions, truncate=self.truncate)
-            yield Vectors(rows, sum(counts))
+            options["prompt_name"] = self.prompt_name
+            values = await embedder.aembed(self.texts, dimensions=self.dimensions, **options)
         else:
-            yield Vectors(await embedder.arerank(self.query, self.texts, truncate=self.truncate), sum(counts))
+            values = await embedder.arerank(self.query, self.texts, **options)
+        counts = await asyncio.to_thread(embedder.count_tokens, self.texts, query=self.query, **options)
+        yield Vectors(values, sum(counts))
+
+
+@dataclass(frozen=True)
+class Decide(Job):
+    input: Any
+    questions: dict[str, llamapy.Question]
+
+    async def run(self, served: ServedModel) -> AsyncGenerator[llamapy.Decision, None]:
+        yield await (await served.context()).adecide(self.input, self.questions)
 
 
 @dataclass(frozen=True)

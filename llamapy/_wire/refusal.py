@@ -74,6 +74,10 @@ def unsupported(name: str, why: str = "") -> Refusal:
     return Refusal(400, f"{name} is not supported{f': {why}' if why else ''}", "unsupported_parameter", name)
 
 
+def invalid(field: str, why: str) -> Refusal:
+    return Refusal(400, f"{field:.200}: {why}", "invalid_value", field[:200])
+
+
 def unavailable(message: str) -> Refusal:
     return Refusal(503, message, "model_unavailable")
 

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 from .base import Fields, text_or_parts
 from .refusal import Json
 from .toolbox import ClientTool
 
 
-class _Part(Fields):
-    type: Literal["input_text", "output_text", "refusal", "input_image", "reasoning_text", "summary_text"]
+class ItemPart(Fields):
+    type: Literal[
+        "input_text", "output_text", "refusal", "input_image", "input_json", "reasoning_text", "summary_text"
+    ]
     text: str = ""
     refusal: str = ""
     image_url: str | None = None
+    data: Json | list[Any] | None = None
 
     def for_library(self) -> Json:
         if self.type == "input_image":
             return {"type": "image_url", "image_url": self.image_url}
+        if self.type == "input_json":
+            return {"type": "text", "text": json.dumps(self.data, ensure_ascii=False)}
         return {"type": "text", "text": self.text or self.refusal}
 
 
@@ -34,14 +40,14 @@ class InputItem(Fields):
     ] = "message"
     id: str = ""
     role: str = ""
-    content: str | list[_Part] = ""
-    summary: list[_Part] = []
+    content: str | list[ItemPart] = ""
+    summary: list[ItemPart] = []
     call_id: str | None = None
     name: str = ""
     namespace: str | None = None
     arguments: str = ""
     input: str = ""
-    output: str | list[_Part] = ""
+    output: str | list[ItemPart] = ""
     tools: list[Json] = []
 
     @property
@@ -57,7 +63,7 @@ class InputItem(Fields):
         }
 
 
-def _content(content: str | list[_Part]) -> str | list[Json]:
+def _content(content: str | list[ItemPart]) -> str | list[Json]:
     return content if isinstance(content, str) else text_or_parts([part.for_library() for part in content])
 
 

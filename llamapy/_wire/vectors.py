@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -22,6 +22,7 @@ class EmbeddingRequest(WireRequest):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
     truncate: bool | None = None
 
     def job(self) -> Embed:
@@ -31,7 +32,7 @@ class EmbeddingRequest(WireRequest):
             raise Refusal(400, f"input must be text, and not token ids; {advice}", "invalid_value", "input")
         if not 0 < len(texts) <= MAX_TEXTS:
             raise Refusal(400, f"input takes 1 to {MAX_TEXTS:,} texts", "invalid_value", "input")
-        return Embed(texts, dimensions=self.dimensions, truncate=self.truncate)
+        return Embed(texts, dimensions=self.dimensions, truncate=self.truncate, prompt_name=self.prompt_name)
 
     def reply(self, model: str, results: list[Vectors]) -> Json:
         def encoded(row: Any) -> Any:
@@ -52,13 +53,14 @@ class RerankRequest(WireRequest):
     documents: list[str | _Document] = Field(min_length=1, max_length=MAX_TEXTS)
     top_n: Count = 0
     return_documents: bool = False
+    max_tokens_per_doc: Annotated[Count, Field(ge=1)] | None = None
     truncate: bool | None = None
 
     def _texts(self) -> list[str]:
         return [each if isinstance(each, str) else each.text for each in self.documents]
 
     def job(self) -> Embed:
-        return Embed(self._texts(), self.query, truncate=self.truncate)
+        return Embed(self._texts(), self.query, truncate=self.max_tokens_per_doc or self.truncate)
 
     def reply(self, model: str, results: list[Vectors]) -> Json:
         scores, texts = results[0].values.tolist(), self._texts()

@@ -219,9 +219,9 @@ class Llama(LlamaCore):
             raise RuntimeError("Llama model must be created with embedding=True to call this method")
         texts = [input] if isinstance(input, str) else list(input)
         with as_the_peers_errors():
-            rows = embedder.embed(texts, normalize=bool(normalize), truncate=truncate).tolist()
+            rows = embedder.embed(texts, normalize=bool(normalize), truncate=bool(truncate)).tolist()
             counts = (
-                embedder.count_tokens(texts, truncate=truncate)
+                embedder.count_tokens(texts, truncate=bool(truncate))
                 if return_count or embedder.pooling == "none"
                 else []
             )

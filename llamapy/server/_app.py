@@ -20,7 +20,7 @@ from starlette.routing import Route
 
 import llamapy
 
-from .._wire import base, chat, completions, messages, responses, tokens, vectors
+from .._wire import base, chat, completions, decisions, messages, responses, systemone, tokens, vectors
 from .._wire.jobs import ServedModel
 from .._wire.refusal import Json, Refusal
 from ._exchange import Endpoint
@@ -38,6 +38,8 @@ _FORMS: dict[str, type[base.WireRequest]] = {
     **dict.fromkeys(
         ("/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking", "/reranking"), vectors.RerankRequest
     ),
+    "/v1/decisions": decisions.DecisionRequest,
+    "/v1/systemone": systemone.SystemOneRequest,
     "/v1/messages": messages.MessageRequest,
     "/v1/messages/count_tokens": messages.CountRequest,
     "/tokenize": tokens.TokenizeRequest,
@@ -96,7 +98,11 @@ class _Reports:
     def models(self, request: Request) -> Response:
         names = list(self._service.hosts)
         paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return json_response({"object": "list", "data": list(map(self._described, names)), **paging})
+        date = datetime.fromtimestamp(self._created, timezone.utc).date().isoformat()
+        typesafe = {"models": [{"name": name, "description": "", "release_date": date} for name in names]}
+        return json_response(
+            {"object": "list", "data": list(map(self._described, names)), **paging, **typesafe}
+        )
 
     def model(self, request: Request) -> Response:
         return json_response(self._described(self._service.find(request.path_params["name"])))

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from starlette.requests import Request
 
 from .._wire.refusal import Refusal
+from ._encodings import decoder_for
 
 FREE_BYTES = 2**18  # of each body, so that large bodies cannot shut ordinary ones out
 _LARGEST_AT_ONCE = 4
@@ -28,10 +29,12 @@ class Bodies:
         body, n_charged = bytearray(), 0
         stated = request.headers.get("content-length", "")
         self._check_size(int(stated) if stated.isdecimal() else 0)
+        decode = decoder_for(request.headers.get("content-encoding", ""))
 
         async def read() -> None:
             nonlocal n_charged
-            async for part in request.stream():
+            async for data in request.stream():
+                part = decode(data, self._max_body - len(body) + 1)
                 self._check_size(len(body) + len(part))
                 more = max(0, len(body) + len(part) - FREE_BYTES) - n_charged
                 if more > self._bytes_left:

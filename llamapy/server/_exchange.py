@@ -17,6 +17,7 @@ from .._wire import base
 from .._wire.generation import Started
 from .._wire.jobs import Job
 from .._wire.refusal import Refusal, refusal_of
+from ._encodings import parts_of
 from ._log import CLIENT_LEFT, record_of
 from ._service import Service, error_response, json_response
 from ._stream import EventStream
@@ -65,7 +66,15 @@ class _Exchange:
             await self._respond(error_response(self._request, refusal_of(error, has_begun=True)))
 
     def _read(self, body: bytearray) -> tuple[base.WireRequest, Job]:
-        asked = self._form.read(body)
+        kind = self._request.headers.get("content-type", "")
+        if kind.lower().startswith("multipart/"):
+            files = parts_of(body, kind)
+            if "request" not in files:
+                raise Refusal(415, 'the body must be JSON, or a form that has JSON as its part "request"')
+            asked = self._form.read(files.pop("request"))
+            asked.attach(files)
+        else:
+            asked = self._form.read(body)
         self._model = self._record.model = self._service.find(asked.model)
         asked.use_store(self._service.store, self._model)
         return asked, asked.job()

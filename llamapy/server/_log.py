@@ -13,6 +13,8 @@ from typing import Any, Literal
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+import llamapy
+
 from .._wire.generation import Piece, Started
 from .._wire.jobs import Vectors
 from .._wire.refusal import logger
@@ -94,6 +96,8 @@ class RequestRecord:
             self.waited = self.age
         if isinstance(result, Started):
             self.prompt_tokens = result.prompt_tokens
+        elif isinstance(result, llamapy.Decision):
+            self.prompt_tokens, self.cached_tokens = result.usage.prompt_tokens, result.usage.cached_tokens
         elif isinstance(result, Vectors):
             self.prompt_tokens = result.n_tokens
         elif isinstance(result, list) and result and isinstance(result[0], Piece):

@@ -8,6 +8,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+import llamapy
+
 from .._wire.generation import Piece, Started
 from .._wire.jobs import ModelHost, Vectors
 
@@ -55,6 +57,9 @@ class Metrics:
     def count(self, model: str, result: Any) -> None:
         if isinstance(result, Started):
             self._tokens.labels(model, "prompt").inc(result.prompt_tokens)
+        elif isinstance(result, llamapy.Decision):
+            self._tokens.labels(model, "prompt").inc(result.usage.prompt_tokens)
+            self._tokens.labels(model, "cached").inc(result.usage.cached_tokens)
         elif isinstance(result, Vectors):
             self._tokens.labels(model, "embedded").inc(result.n_tokens)
         elif isinstance(result, list) and result and isinstance(result[0], Piece):

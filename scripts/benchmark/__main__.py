@@ -178,6 +178,10 @@ def run(arguments: argparse.Namespace, setup: work.Setup, processes: dict[str, P
                 print(
                     f"  {processes[OURS].ask('mtp_accuracy')[0]:.0%} of the drafts began with the right token"
                 )
+            if name == "decide":
+                early, late = processes[OURS].ask("rows_memory")[0]
+                line = f"decide_many adds {late - early:.1f} MiB from row 512 to row 5,120; target under 8"
+                check(line, late - early < 8, missed)
             if name == "replicas":
                 one, two = (processes[ON_WORKERS].ask(f"reused {each}")[0] for each in ("split", "replicas"))
                 check(

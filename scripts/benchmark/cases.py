@@ -16,6 +16,7 @@ _ONE_CALL = "llamapy, in one call"
 _IN_PROCESS, _APART = "llamapy, in process", "each choice apart"
 _AGAIN, _PEER_AGAIN = f"{OURS}, second question", f"{PEER}, second question"
 ON_WORKERS, _SPLIT, _TWO_PROCESSES = "on workers", "one copy, split by layer", "a process for each"
+_ONE_QUESTION, _NEW_QUESTIONS = "one question", "8 that are new to the context"
 _NO_LOSS = 0.97  # two runs of the same code differ by about this much
 
 
@@ -168,6 +169,20 @@ CASES = {
         (_APART, OURS),
         targets={_APART: 2.5},
         variants={_APART: (OURS, "choices apart"), OURS: (OURS, "choices shared")},
+    ),
+    "decide": Case(
+        "Questions about an input of 1,000 tokens",
+        "s",
+        3,
+        2,
+        (_ONE_QUESTION, OURS, _NEW_QUESTIONS),
+        targets={_ONE_QUESTION: 0.5},
+        variants={
+            _ONE_QUESTION: (OURS, "decide 1 known"),
+            OURS: (OURS, "decide 8 known"),
+            _NEW_QUESTIONS: (OURS, "decide 8 new"),
+        },
+        floors={_NEW_QUESTIONS: 0.5},
     ),
     "toy_1": _survey("toy", 1, 128, 5, 7),
     "toy_8": _survey("toy", 8, 128, 5, 4),

@@ -187,6 +187,21 @@ class Ours:
         context = self._opened("model", n_ubatch=int(n_ubatch) or None)
         return context.generate(work.fresh_tokens(2048), max_tokens=1, cache_prompt=False).usage.prompt_tokens
 
+    def decide(self, n_questions: str, age: str) -> int:
+        """Time questions about a new input. New ones also need their baselines."""
+        context, serial = self._opened("model", n_ctx=None), work.fresh_tokens(1)[0]
+        asked = dict(list(work.DECISIONS.items())[: int(n_questions)])
+        questions = {f"{serial}. {text}" if age == "new" else text: each for text, each in asked.items()}
+        context.decide(f"{serial}{' word' * (work.CONVERSATION_TOKENS - 4)}", questions)
+        return 1
+
+    def rows_memory(self) -> list[float]:
+        """Return the resident MiB after a tenth of many rows, and after all."""
+        rows = (f"{number} {text}" for number, text in enumerate(work.SENTENCES * 20))
+        questions = dict(list(work.DECISIONS.items())[:2])
+        sizes = [work.resident_mib() for _ in self._opened("toy").decide_many(rows, questions)]
+        return [sizes[len(sizes) // 10], sizes[-1]]
+
     def deep(self, flash_attn: str) -> int:
         """Time a reply after a long prompt, which is evaluated only the first time."""
         context = self._opened("model", flash_attn=flash_attn, draft=None)

@@ -54,6 +54,16 @@ SCHEMA = {
     "required": ["first_name", "home_city", "age_in_years", "membership_level", "wants_newsletter"],
 }
 TOOLS = [{"name": f"tool_{n}", "description": "Files a record.", "parameters": SCHEMA} for n in range(20)]
+DECISIONS: dict[str, Any] = {
+    "Which team should handle this?": ["billing", "shipping", "technical", "account"],
+    "Is the writer angry?": bool,
+    "How urgent is it, from 1 to 5?": range(1, 6),
+    "What is the sentiment?": ["negative", "neutral", "positive"],
+    "Does it ask for a refund?": bool,
+    "Which language is it in?": ["English", "French", "German"],
+    "Does it hold personal data?": bool,
+    "What should happen next?": ["reply by email", "call the customer", "close the ticket"],
+}
 SENTENCES = [
     " ".join(words) + "."
     for words in itertools.product(

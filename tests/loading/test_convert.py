@@ -9,7 +9,7 @@ import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import EMBEDDING_MODEL, EXACT, assert_close, fresh_logits, tokens
+from helpers import EMBEDDING_MODEL, EXACT, assert_close, cli, fresh_logits, tokens
 
 import llamapy
 
@@ -180,15 +180,66 @@ def test_rows_that_are_already_interleaved_are_refused(tmp_path):
         llamapy.convert(tmp_path / "model", tmp_path / "model.gguf")
 
 
-def test_a_default_prompt_is_applied(minilm, tmp_path):
+@pytest.fixture
+def prompted(minilm, tmp_path):
     snapshot = huggingface_hub.hf_hub_download(EMBEDDING_MODEL, "config.json")
     folder = shutil.copytree(Path(snapshot).parent, tmp_path / "prompted")
-    settings = {"prompts": {"query": "query: ", "document": ""}, "default_prompt_name": "query"}
+    prompts = {"query": "query: ", "document": "", "passage": "passage: "}
+    settings = {"prompts": prompts, "default_prompt_name": "query"}
     (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
-    embedder = llamapy.Model(llamapy.convert(folder, tmp_path / "m.gguf", "f16")).embedder()
-    expected, bare = minilm.embedder().embed(["query: cats", "cats"])
-    assert embedder.embed("cats") @ expected > 0.9999 and expected @ bare < 0.95
-    pooling = folder / "1_Pooling/config.json"
-    pooling.write_text(json.dumps(json.loads(pooling.read_text()) | {"include_prompt": False}))
-    with pytest.raises(llamapy.LoadError, match="include_prompt"):
-        llamapy.convert(folder, tmp_path / "m.gguf", "f16")
+    return folder
+
+
+def test_prompts_are_kept_and_the_default_is_applied(minilm, prompted, tmp_path):
+    from llamapy.langchain import LlamapyEmbeddings
+    from llamapy.llama_index import LlamapyEmbedding
+
+    model = llamapy.Model(llamapy.convert(prompted, tmp_path / "m.gguf", "f16"))
+    embedder = model.embedder()
+    query, passage, bare, own = minilm.embedder().embed(["query: cats", "passage: cats", "cats", "x cats"])
+    assert query @ bare < 0.95 and embedder.prompts == {"query": "query: ", "passage": "passage: "}
+    for options, expected in [
+        ({}, query),
+        ({"prompt_name": "passage"}, passage),
+        ({"prompt_name": "document"}, bare),
+        ({"prompt": ""}, bare),
+        ({"prompt": "x ", "prompt_name": "passage"}, own),
+    ]:
+        assert embedder.embed("cats", **options) @ expected > 0.9999, options
+    assert embedder.count_tokens("cats", prompt_name="passage") == [5]
+    with pytest.raises(ValueError, match="prompt_name must be one of query, document, passage"):
+        embedder.embed("cats", prompt_name="question")
+    chain, index = LlamapyEmbeddings(model=model), LlamapyEmbedding(model=model, query_prefix="x ")
+    found = [chain.embed_query("cats"), *chain.embed_documents(["cats"])]
+    found += [index.get_query_embedding("cats"), index.get_text_embedding("cats")]
+    assert_close(found, [query, passage, own, passage], 0.002)
+
+
+def test_a_prompt_can_be_left_out_of_the_mean(minilm, prompted, tmp_path):
+    edit(prompted / "1_Pooling/config.json", lambda pooling: pooling.update(include_prompt=False))
+    embedder = llamapy.Model(llamapy.convert(prompted, tmp_path / "m.gguf", "f16")).embedder()
+    rows = minilm.embedder(pooling="none").embed("query: cats purr", normalize=False)
+    assert_close(embedder.embed(["dogs", "cats purr"], normalize=False)[1], rows[3:].mean(0), 0.002)
+    assert_close(embedder.embed("query: cats purr", prompt="", normalize=False)[0], rows.mean(0), 0.002)
+
+
+@pytest.mark.parametrize(
+    ("config", "file", "advice"),
+    [
+        (
+            {"architectures": ["MPNetModel"], "model_type": "mpnet"},
+            "model.safetensors",
+            "sentence-transformers",
+        ),
+        ({"model_type": "whisper", "is_encoder_decoder": True}, "model.safetensors", "whisper.cpp"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "model.safetensors", "Use transformers"),
+        ({"architectures": ["BertModel"]}, "onnx/model.onnx", "that it was exported from"),
+        ({"architectures": ["XLMRobertaModel"]}, "pytorch_model.bin", "save_pretrained"),
+    ],
+)
+@pytest.mark.one_engine
+def test_a_repository_that_cannot_be_converted_gets_advice_that_can_work(hub, config, file, advice):
+    hub.files = {"config.json": json.dumps(config).encode(), file: b"weights"}
+    said = cli("pull", "us/model", env=hub.env, status=1).stderr
+    assert said.startswith("llamapy: cannot convert us/model exactly") and advice in said
+    assert "convert_hf_to_gguf" not in said and hub.downloads == ["config.json"]

@@ -108,11 +108,12 @@ def test_a_base_layer_is_checked_against_each_base(model, tiny_file, tmp_path):
         llamapy.Model(tiny_file(seed=1)).adapter(folder)
 
 
-def header_of(path, architecture, names):
+def header_of(path, architecture, names, shape=(8, 8), **numbers):
     """Write a file with as much of a base as converting an adapter reads."""
     writer = gguf.GGUFWriter(path, architecture)
-    writer.add_block_count(1)
-    tiny_models.save(writer, {name: np.zeros((8, 8), np.float32) for name in [*names, "output.weight"]})
+    for key, value in ({"block_count": 1} | numbers).items():
+        writer.add_uint32(f"{architecture}.{key}", value)
+    tiny_models.save(writer, {name: np.zeros(shape, np.float32) for name in [*names, "output.weight"]})
     return path
 
 
@@ -139,6 +140,72 @@ def test_only_what_is_known_to_be_exact_is_converted(model, tmp_path, architectu
             llamapy.pull_adapter(folder, base)
     else:
         assert f"blk.0.{role}.weight.lora_a" in llamapy.inspect(llamapy.pull_adapter(folder, base)).tensors
+
+
+def halves_of(modules, shape):
+    random = np.random.default_rng(0)
+    return {
+        f"base_model.model.model.layers.{module}.lora_{half}.weight": random.standard_normal(size, np.float32)
+        for module in modules
+        for half, size in (("A", (4, shape[1])), ("B", (shape[0], 4)))
+    }
+
+
+@pytest.mark.parametrize("architecture", ["gemma3n", "gemma4"])
+@pytest.mark.parametrize(("in_base", "in_adapter"), [(3, 1), (1, 3), (1, 1)])
+def test_gemmas_last_layers_have_no_keys_or_values(model, tmp_path, architecture, in_base, in_adapter):
+    names = [f"blk.{n}.attn_q.weight" for n in range(3)] + [f"blk.{n}.attn_v.weight" for n in range(in_base)]
+    numbers = {"block_count": 3, "attention.shared_kv_layers": 2}
+    base = header_of(tmp_path / "base.gguf", architecture, names, **numbers)
+    modules = [f"{n}.self_attn.q_proj" for n in range(3)] + [
+        f"{n}.self_attn.v_proj" for n in range(in_adapter)
+    ]
+    more = halves_of(modules, (8, 8))
+    folder = write_peft(tmp_path / "peft", model, roles=(), more=more, target_modules=["q_proj", "v_proj"])
+    assert len(llamapy.inspect(llamapy.pull_adapter(folder, base)).tensors) == 2 * (3 + 1)
+
+
+VALUES = [0, 1, 4, 5, 2, 3, 6, 7]  # 2 groups of 2 heads of 2 channels
+
+
+@pytest.mark.parametrize(
+    ("module", "role", "rows", "columns"),
+    [
+        ("in_proj_qkv", "attn_qkv", [*range(8), *(8 + n for n in VALUES)], range(8)),
+        ("in_proj_z", "attn_gate", VALUES, range(8)),
+        ("in_proj_a", "ssm_alpha", [0, 2, 1, 3], range(8)),
+        ("in_proj_b", "ssm_beta", [0, 2, 1, 3], range(8)),
+        ("out_proj", "ssm_out", range(8), VALUES),
+    ],
+)
+def test_qwens_linear_attention_has_its_heads_reordered(model, tmp_path, module, role, rows, columns):
+    numbers, shape = {"ssm.group_count": 2, "ssm.time_step_rank": 4, "ssm.inner_size": 8}, (len(rows), 8)
+    base = header_of(tmp_path / "base.gguf", "qwen35", [f"blk.0.{role}.weight"], shape, **numbers)
+    down, up = (more := halves_of([f"0.linear_attn.{module}"], shape)).values()
+    folder = write_peft(tmp_path / "peft", model, roles=(), more=more)
+    a, b = (each.data for each in gguf.GGUFReader(llamapy.pull_adapter(folder, base)).tensors)
+    assert_close(b @ a, (2 * up @ down)[np.ix_(rows, columns)], 1e-5)
+
+
+@pytest.mark.parametrize("role", ["attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out"])
+def test_the_engine_adapts_qwens_linear_attention(mtp_file, tmp_path, role):
+    model, name = llamapy.Model(mtp_file()), f"blk.0.{role}.weight"
+    n_out, n_in = llamapy.inspect(model.path).tensors[name].shape
+    module = {"attn_qkv": "in_proj_qkv", "attn_gate": "in_proj_z", "ssm_out": "out_proj"}.get(
+        role, f"in_proj_{role[4]}"
+    )
+    more = halves_of([f"0.linear_attn.{module}"], (n_out, n_in))
+    folder = write_peft(tmp_path / "peft", model, roles=(), more=more, target_modules="all-linear")
+    assert np.abs(adapted(model, folder) - fresh_logits(model, TOKENS, **EXACT)).max() > 1e-3
+
+
+def test_an_adapter_of_mlx_lm_is_named(model, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(
+        '{"fine_tune_type": "lora", "lora_parameters": {"rank": 8}}'
+    )
+    (tmp_path / "adapters.safetensors").touch()
+    with pytest.raises(llamapy.LoadError, match=r"mlx-lm.*mlx_lm\.fuse"):
+        model.adapter(tmp_path)
 
 
 def test_a_gguf_adapter_that_the_engine_would_ignore_is_refused(tiny_file, tmp_path):

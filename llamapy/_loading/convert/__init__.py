@@ -24,7 +24,7 @@ _PROJECTORS: dict[str, _Kind] = {"Idefics3ForConditionalGeneration": ("clip", id
 _ARCHITECTURES: dict[str, _Kind] = {
     "LlamaForCausalLM": ("llama", llama.describe),
     "Idefics3ForConditionalGeneration": ("llama", idefics3.describe_text),
-    **dict.fromkeys(("BertModel", "BertForSequenceClassification"), ("bert", bert.describe)),
+    **dict.fromkeys(bert.ARCHITECTURES, ("bert", bert.describe)),
 }
 # The part of each conversion that needs no weights.
 _METADATA: dict[object, Callable[[Checkpoint, gguf.GGUFWriter], object]] = {
@@ -62,6 +62,8 @@ def convert(folder: Path, target: Path, quant: str, name: str, progress: Progres
 
 def version(checkpoint: Checkpoint) -> int:
     """Return the version in a cached conversion's name. Raise it for the checkpoints whose output changes."""
+    if bert.skips_prompt(checkpoint):
+        return 4
     if bert.prompts_of(checkpoint):
         return 3
     return 2 if (checkpoint.folder / bert.SENTENCE_CONFIG).exists() else 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from ..._util.errors import LoadError
 from ..._util.files import missing
 from ..._util.wording import worded
+from .advice import advice_for, advice_on_weights
 
 Array = NDArray[np.float32]
 
@@ -28,6 +29,7 @@ CHECKPOINT_FILE = re.compile(
     r"|(additional_chat_templates/[^/]+|chat_template)\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _INDEX = "model.safetensors.index.json"
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 
 
 @dataclass(frozen=True)
@@ -74,16 +76,18 @@ class Checkpoint:
         try:
             return json.loads(path.read_bytes()) if path.is_file() else {}
         except ValueError as error:
-            raise LoadError(f"cannot convert {self.folder}: {name} is not valid JSON: {error}") from None
+            raise LoadError(f"cannot convert {self.label}: {name} is not valid JSON: {error}") from None
 
-    def refuse(self, what: str) -> NoReturn:
+    @property
+    def label(self) -> str:
+        """The folder, or the repository that it was downloaded from."""
+        found = _SNAPSHOT.search(self.folder.as_posix())
+        return found[1].replace("--", "/") if found else str(self.folder)
+
+    def refuse(self, what: str, advice: str | None = None) -> NoReturn:
+        advice = advice or advice_for(self.config)
         raise LoadError(
-            worded(
-                "cannot convert {} exactly: llamapy does not handle {}. "
-                "Use convert_hf_to_gguf.py from https://github.com/ggml-org/llama.cpp.",
-                self.folder,
-                what,
-            )
+            worded("cannot convert {} exactly: llamapy does not handle {}. {}", self.label, what, advice)
         )
 
     def require(self, settings: Mapping[str, Any], where: str, **allowed: tuple[Any, ...]) -> None:
@@ -98,16 +102,16 @@ class Checkpoint:
         try:
             yield
         except KeyError as error:
-            raise LoadError(f"cannot convert {self.folder}: its files lack the field {error}") from error
+            raise LoadError(f"cannot convert {self.label}: its files lack the field {error}") from error
         except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, re.error) as error:
-            raise LoadError(f"cannot convert {self.folder}: its files are malformed: {error}") from error
+            raise LoadError(f"cannot convert {self.label}: its files are malformed: {error}") from error
 
     def weights(self) -> dict[str, Weight]:
         if "quantization_config" in self.config:
             self.refuse("a checkpoint that is already quantized (quantization_config)")
         index = self.json(f"{self.weights_name}.index.json")
         if not index and not (self.folder / self.weights_name).is_file():
-            self.refuse(f"weights that are not in {self.weights_name} or its shards")
+            self.refuse_other_weights(file.name for file in self.folder.glob("*"))
         found = {}
         for name in sorted(set(index["weight_map"].values())) if index else [self.weights_name]:
             path = self.folder / Path(name).name
@@ -125,6 +129,9 @@ class Checkpoint:
             except SafetensorError as error:
                 raise LoadError(f"cannot convert {path}: it is truncated or damaged: {error}") from None
         return found
+
+    def refuse_other_weights(self, files: Iterable[str]) -> NoReturn:
+        self.refuse(f"weights that are not in {self.weights_name} or its shards", advice_on_weights(files))
 
     def rename(
         self, weights: Mapping[str, Weight], new_name: Callable[[str], str | None]

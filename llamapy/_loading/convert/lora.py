@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._safe import lora_targets
 from ..._safe.gguf_file import GgufFile, Tensor
@@ -47,15 +48,19 @@ class PeftFolder(Checkpoint):
     def files(self) -> list[Path]:
         return [file for name in (CONFIG, WEIGHTS) if (file := self.folder / name).is_file()]
 
-    def refuse(self, what: str) -> NoReturn:
+    def refuse(self, what: str, advice: str | None = None) -> NoReturn:
+        advice = advice or "Merge it into its base with PEFT, and convert that."
         raise LoadError(
-            f"cannot use the adapter {self.folder} exactly: llamapy does not handle {what}. "
-            "Merge it into its base with PEFT, and convert that."
+            f"cannot use the adapter {self.label} exactly: llamapy does not handle {what}. {advice}"
         )
 
     def check_settings(self) -> None:
         """Refuse what can be without the weights, so that a download can stop here."""
         with self.reading():
+            if "peft_type" not in self.config and self.config.keys() & {"lora_parameters", "fine_tune_type"}:
+                self.refuse(
+                    "the adapters of mlx-lm", "Merge it into its base with mlx_lm.fuse, and convert that."
+                )
             self.require(self.config, CONFIG, peft_type=("LORA",), bias=("none",))
             for key, value in self.config.items():
                 if value and (key in _UNSUPPORTED or (key.startswith("use_") and key != "use_rslora")):
@@ -81,6 +86,7 @@ class _Base:
     def __init__(self, file: GgufFile) -> None:
         self.file, self.architecture = file, str(file.metadata.get("general.architecture"))
         self.n_layer = self._number("block_count") - self._number("nextn_predict_layers")
+        self.n_layer_with_kv = self.n_layer - self._number("attention.shared_kv_layers")
         kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
         if self.architecture not in kinds:
             raise LoadError(f"the gguf package has no tensor names for {self.architecture}; upgrade it")
@@ -103,6 +109,24 @@ class _Base:
         )
         return n_rows // size
 
+    def borrows_kv(self, name: str) -> bool:
+        """Tell whether a tensor is the keys' or the values' of a layer that uses an earlier layer's."""
+        match = re.fullmatch(r"blk\.(\d+)\.attn_[kv]\.weight", name)
+        return match is not None and self.n_layer_with_kv <= int(match[1]) < self.n_layer
+
+    def value_order(self, role: str, size: int) -> NDArray[np.intp] | None:
+        """Return the order of the channels in a tensor of Qwen3.5's linear attention.
+
+        Its heads of values come last, grouped by their head of keys. A GGUF file has one of each
+        group in turn.
+        """
+        if self.architecture not in lora_targets.TILED or role not in lora_targets.TILED_ROLES:
+            return None
+        n_groups, n_heads = self._number("ssm.group_count"), self._number("ssm.time_step_rank")
+        n_values = n_heads if role in ("ssm_alpha", "ssm_beta") else self._number("ssm.inner_size")
+        values = np.arange(size - n_values, size).reshape(n_groups, n_heads // n_groups, -1)
+        return np.concatenate([np.arange(size - n_values), values.swapaxes(0, 1).ravel()])
+
 
 def describer(base: GgufFile) -> Callable[[Checkpoint, gguf.GGUFWriter], dict[str, Weight]]:
     return partial(_describe, _Base(base))
@@ -124,6 +148,8 @@ def _describe(base: _Base, folder: Checkpoint, writer: gguf.GGUFWriter) -> dict[
         name = base.name_of(module)
         if name is None and not up.read().any():  # such as a vision tower's, which text never moved
             continue
+        if name and base.borrows_kv(name):
+            continue
         if name is None or lora_targets.is_rewritten(base.architecture, role := name.split(".")[-2]):
             folder.refuse(f"{module}, which is no one tensor of a {base.architecture} GGUF file")
         if lora_targets.is_ignored(base.architecture, role):
@@ -134,6 +160,11 @@ def _describe(base: _Base, folder: Checkpoint, writer: gguf.GGUFWriter) -> dict[
         _check_shape(folder, base, module, name, (n_in, n_out) if is_embedding else (n_out, n_in))
         if heads := base.n_interleaved_heads(role, n_out):
             up = up.then(partial(interleave, heads=heads))
+        if (order := base.value_order(role, n_in if role == "ssm_out" else n_out)) is not None:
+            if role == "ssm_out":
+                down = down.then(partial(np.take, indices=order, axis=1))
+            else:
+                up = up.then(partial(np.take, indices=order, axis=0))
         tensors[f"{name}.lora_a"] = _transposed(down) if is_embedding else down
         tensors[f"{name}.lora_b"] = _scaled(up, folder.scale(module, rank))
     if not tensors:
@@ -208,6 +239,7 @@ def _check_layers(folder: PeftFolder, base: _Base, names: list[str]) -> None:
     if not is_for_all or config.get("layers_to_transform") is not None or config.get("exclude_modules"):
         return
     for role in {name.split(".")[2] for name in names if name.startswith("blk.")}:
-        last = f"blk.{base.n_layer - 1}.{role}.weight"
+        depth = base.n_layer_with_kv if role in ("attn_k", "attn_v") else base.n_layer
+        last = f"blk.{depth - 1}.{role}.weight"
         if last in base.file.tensors and f"{last}.lora_a" not in names:
             raise _another_base(folder, base, f"it has fewer than this model's {base.n_layer} layers")

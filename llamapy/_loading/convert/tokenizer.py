@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import re
 from typing import Any
 
 import gguf
 from gguf import TokenType
 
+from ..._safe.model import LOWERCASE_KEY, STRIP_ACCENTS_KEY
 from .checkpoint import Checkpoint
 
 _GPT2_SPLIT = ("ByteLevel", True)
@@ -22,6 +24,7 @@ _PRE_TOKENIZERS = {
     ((("Split", _LLAMA3_PATTERN), ("ByteLevel", False)), True): "llama-bpe",
 }
 _SPACE = "\u2581"
+_NEVER = -1e9  # the score of a token that only fills the vocabulary up
 _SENTENCEPIECE = [
     {"type": "Prepend", "prepend": _SPACE},
     {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
@@ -38,12 +41,18 @@ class _Tokenizer:
         checkpoint.require(self.model, "tokenizer.json", type=(kind,), dropout=(0,))
         self.settings = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
 
-        self.ids: dict[str, int] = dict(self.model["vocab"])
+        vocab = self.model["vocab"]
+        self.ids: dict[str, int] = (
+            {token: index for index, (token, _) in enumerate(vocab)} if kind == "Unigram" else dict(vocab)
+        )
         self.types = dict.fromkeys(self.ids, TokenType.NORMAL)
         for added in self.data.get("added_tokens") or ():
             token = added["content"]
             flags = dict.fromkeys(("lstrip", "rstrip", "single_word"), (False,))
-            checkpoint.require(added, f"the added token {token!r}", **flags)
+            if kind != "Unigram" or not added.get(
+                "special"
+            ):  # there, white space beside it is dropped anyway
+                checkpoint.require(added, f"the added token {token!r}", **flags)
             self.ids[token] = added["id"]
             self.types[token] = TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED
         self.size = checkpoint.config["vocab_size"]
@@ -179,16 +188,63 @@ def _write_templates(tokenizer: _Tokenizer) -> None:
         tokenizer.writer.add_chat_template([{"name": n, "template": t} for n, t in templates.items()])
 
 
+def is_unigram(checkpoint: Checkpoint) -> bool:
+    """Tell by its list of scores, since older files do not name their model."""
+    return isinstance(checkpoint.json("tokenizer.json").get("model", {}).get("vocab"), list)
+
+
+def write_unigram(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
+    """Write a tokenizer like XLM-RoBERTa's."""
+    tokenizer = _Tokenizer(checkpoint, writer, "Unigram")
+    checkpoint.require(tokenizer.model, "tokenizer.json", byte_fallback=(False,))
+    drops_spaces = False
+    for step in tokenizer.steps("normalizer", "normalizers"):
+        if step["type"] == "Precompiled":
+            writer.add_precompiled_charsmap(base64.b64decode(step["precompiled_charsmap"]))
+        elif (
+            step["type"] == "Replace"
+            and step["pattern"] == {"Regex": " {2,}"}
+            and step["content"] in (" ", _SPACE)
+        ):
+            drops_spaces = True
+        elif step["type"] != "Strip":
+            checkpoint.refuse(f"the normalizer {step['type']}")
+    splits = tokenizer.steps("pre_tokenizer", "pretokenizers")
+    kinds = [step["type"] for step in splits]
+    if kinds != ["WhitespaceSplit", "Metaspace"] and not (kinds == ["Metaspace"] and drops_spaces):
+        checkpoint.refuse(f"the pre-tokenizer {kinds}")
+    always = {"replacement": (_SPACE,), "add_prefix_space": (True,), "prepend_scheme": ("always",)}
+    checkpoint.require(splits[-1], "the pre-tokenizer", **always)
+
+    around, unknown = _wrapping(tokenizer), tokenizer.model["unk_id"]
+    if len(around) != 3 or around[1] is not None:
+        checkpoint.refuse("a post-processor that does not put one token at each end of a text")
+    tokenizer.types[tokenizer.model["vocab"][unknown][0]] = TokenType.UNKNOWN
+    scores = dict(tokenizer.model["vocab"])
+    writer.add_tokenizer_model("t5")
+    writer.add_token_scores([scores.get(token, _NEVER) for token in tokenizer.write_tokens()])
+    writer.add_add_space_prefix(True)
+    writer.add_remove_extra_whitespaces(True)
+    pad = tokenizer.ids.get("<pad>")
+    tokenizer.write_specials(bos=around[0], eos=around[2], sep=around[2], unk=unknown, pad=pad)
+    for name in ("bos", "eos", "sep"):
+        getattr(writer, f"add_add_{name}_token")(True)
+
+
 def write_wordpiece(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
     tokenizer = _Tokenizer(checkpoint, writer, "WordPiece")
     checkpoint.require(tokenizer.model, "tokenizer.json", continuing_subword_prefix=("##",))
     stages = [(tokenizer.data.get(stage) or {}).get("type") for stage in ("normalizer", "pre_tokenizer")]
     if stages != ["BertNormalizer", "BertPreTokenizer"]:
         checkpoint.refuse(f"the normalizer and pre-tokenizer {stages}")
-    # The oldest engine supported always lowercases and strips accents.
-    always = dict.fromkeys(("lowercase", "strip_accents", "clean_text", "handle_chinese_chars"), (True,))
-    checkpoint.require(tokenizer.data["normalizer"], "the normalizer", **always)
-    checkpoint.require(tokenizer.settings, "tokenizer_config.json", do_lower_case=(True,))
+    normalizer = tokenizer.data["normalizer"]
+    checkpoint.require(normalizer, "the normalizer", clean_text=(True,), handle_chinese_chars=(True,))
+    # Where the two files differ, transformers follows the settings.
+    lowers = tokenizer.settings.get("do_lower_case", normalizer.get("lowercase", True))
+    strips = tokenizer.settings.get("strip_accents", normalizer.get("strip_accents"))
+    if not lowers or strips is False:
+        writer.add_bool(LOWERCASE_KEY, lowers)
+        writer.add_bool(STRIP_ACCENTS_KEY, bool(strips))
 
     # WordPiece marks the pieces inside a word, and the engine those that start one.
     writer.add_tokenizer_model("bert")

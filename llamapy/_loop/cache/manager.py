@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ..._safe.spans import Spans
 from ..._util.prefixes import common_prefix
-from ..requests import Pin
+from ..requests import Branch, Pin
 from ..step import EditResult, Limits
 from ..store.conversation import Conversation, can_resume, latest_checkpoint, resume_point, window_start
 from ..store.store import ConversationStore
@@ -212,10 +212,13 @@ class KVCacheManager:
             slot.window_start = 0
         return slot
 
-    def release(self, slot: Slot, n_prompt: int, pin: Pin | None) -> None:
+    def release(self, slot: Slot, n_prompt: int, pin: Pin | None, branch: Branch | None = None) -> None:
         self._tree.unlock(slot.leaf)
         slot.busy = False
-        slot.n_prompt, slot.n_to_store = n_prompt, slot.length
+        if not branch:
+            slot.n_prompt, slot.n_to_store = n_prompt, slot.length
+        elif branch.is_worth_storing:
+            slot.n_prompt = slot.n_to_store = max(slot.n_to_store, min(branch.start, slot.length))
         slot.last_used = next(self._clock)
         slot.pin = weakref.ref(pin) if pin else None
 

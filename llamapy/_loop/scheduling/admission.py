@@ -41,7 +41,7 @@ class Lengthen:
     cached: Prefix
 
 
-Decision = Start | Follow | NoRoom | Lengthen | GrowStep | LookUpStep
+Verdict = Start | Follow | NoRoom | Lengthen | GrowStep | LookUpStep
 
 
 class Admission:
@@ -55,7 +55,7 @@ class Admission:
         """Set cells aside for a request that has just started."""
         self._promised += self._cells_to_come(state, self._running[state].length)
 
-    def decide(self, state: RequestState) -> Decision:
+    def decide(self, state: RequestState) -> Verdict:
         leader = state.leader
         if leader and leader in self._running and self._running[leader].length < state.n_shared:
             return Follow(leader, state.n_shared)
@@ -76,7 +76,7 @@ class Admission:
                 return Follow(leader, n_shared)
         return None
 
-    def _start(self, state: RequestState, n_reusable: int, cached: Prefix) -> Decision:
+    def _start(self, state: RequestState, n_reusable: int, cached: Prefix) -> Verdict:
         """Choose between the cache's prefix and the store's, or say what the request must wait for."""
         if (n_cells := self._cells_with(state, cached)) > self._limits.n_ctx:
             if grow := self._growth.step_for(n_cells, self._limits):

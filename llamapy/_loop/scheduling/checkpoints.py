@@ -17,9 +17,11 @@ def likely_forks(state: RequestState, slot: Slot, n_matched: int) -> list[int]:
     request, positions = state.request, set()
     if n_matched >= slot.length + WORTH_SHARING:  # an earlier one has, as after a system prompt
         positions.add(n_matched)
-    if isinstance(request, ScoreRequest):
-        if request.first_scored:  # other choices follow the same prompt
-            positions.add(request.first_scored)
+    if request.branch and request.branch.start >= slot.length:
+        positions.add(request.branch.start)
+    if isinstance(request, ScoreRequest) and request.first_scored:  # other choices follow the same prompt
+        positions.add(request.first_scored)
+    if request.branch or isinstance(request, ScoreRequest):
         return sorted(positions)
     before_header = len(state.tokens) - _HEADER
     if isinstance(request, GenerateRequest):

@@ -380,7 +380,8 @@ class Scheduler:
     def _release(self, state: RequestState, finished: bool) -> None:
         self._may_admit = True
         if slot := self.running.pop(state, None):
-            self.cache.release(slot, len(state.request.tokens), state.request.pin if finished else None)
+            request = state.request
+            self.cache.release(slot, len(request.tokens), request.pin if finished else None, request.branch)
             if not state.request.cache_prompt:
                 self.cache.trim(slot, 0)
 

@@ -10,7 +10,7 @@ import unicodedata
 _LONGEST = 100
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST + 1},}}")
 _IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002ceaf\U0002f800-\U0002fa1f]")
-_UNKNOWN_WORD = "\U0001342e\U00014646"  # a hieroglyph of each of two scripts: no vocabulary has both
+UNKNOWN_WORD = "\U0001342e\U00014646"  # a hieroglyph of each of two scripts: no vocabulary has both
 
 
 def _is_in_word(character: str) -> bool:
@@ -20,7 +20,7 @@ def _is_in_word(character: str) -> bool:
 
 def _shortened(run: re.Match[str]) -> str:
     parts = [(is_word, "".join(group)) for is_word, group in itertools.groupby(run[0], _is_in_word)]
-    return "".join(_UNKNOWN_WORD if is_word and len(part) > _LONGEST else part for is_word, part in parts)
+    return "".join(UNKNOWN_WORD if is_word and len(part) > _LONGEST else part for is_word, part in parts)
 
 
 def without_long_words(text: str) -> str:

@@ -10,14 +10,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ... import native
-from ..._util.errors import Error
+from ..._util.errors import Error, LoadError
 from ..._util.options import integer, text
 from .. import process
 from ..handle import borrow
-from ..model import ModelHandle, constant_name
+from ..model import LOWERCASE_KEY, ModelHandle, constant_name
 from . import marker_cuts
 from .accents import AccentStripper
-from .long_words import without_long_words
+from .long_words import UNKNOWN_WORD, without_long_words
 
 if TYPE_CHECKING:
     from ..._util.library import Pointer
@@ -30,6 +30,8 @@ _STACK_PER_CHARACTER = 1024
 _SHORT_TEXT = 128  # characters, which fit any thread's own stack
 _LONG_TEXT = 2**14  # characters. A shorter one cannot hold enough markers to be slow.
 _MIB = 2**20
+# BERT drops these controls, which the engine takes for white space. The last is the engine's start of a word.
+_FOR_WORDPIECE = str.maketrans({"\v": "", "\f": "", "\x85": "", "\u2581": UNKNOWN_WORD})
 
 SPECIAL_TOKENS = ["bos", "eos", "eot", "sep", "nl", "pad", "mask"]
 SPECIAL_TOKENS += ["fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep"]
@@ -65,6 +67,16 @@ class VocabHandle:
         self.strip_after = self._find(native.LLAMA_TOKEN_ATTR_RSTRIP)
         whole = map(self.text, self.added | self.control)
         self._strip_accents = AccentStripper(whole) if model.strips_accents else None
+        if self.type == "wpm" and (model.metadata.get(LOWERCASE_KEY) == "false" or not model.strips_accents):
+            self._check_keeps_letters()
+
+    def _check_keeps_letters(self) -> None:
+        capital, plain = (self.tokenize(letter, False, False) for letter in "Ée")
+        if capital == plain and self.text(plain[0]).endswith("e"):
+            raise LoadError(
+                "this BERT tells capitals or accents apart, and this llama.cpp is too old to keep them. "
+                "llamapy's default build, from source, does."
+            )
 
     @property
     def pointer(self) -> Pointer[native.llama_vocab]:
@@ -106,7 +118,9 @@ class VocabHandle:
         if self._strip_accents:
             string = self._strip_accents(string)
         if self.type == "wpm":
-            string = without_long_words(string)
+            string = without_long_words(string.translate(_FOR_WORDPIECE))
+        elif self.type == "ugm":
+            string = string.replace("\x85", " ")  # the only white space that its table leaves
         tokens = self._in_parts(string, parse_special, stack) if len(string) > _LONG_TEXT else None
         if tokens is None:
             tokens = self._at_once(string, add_special, parse_special, stack)
