@@ -22,7 +22,9 @@ def test_quant_picks_a_file_or_its_shards(hub, tiny_file, path):
     shards = sorted(first.parent.glob(first.name.replace("00001", "*")))
     names = [f"Q8_0/m-Q8_0-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
     hub.files = {name: shard.read_bytes() for name, shard in zip(names, shards, strict=True)}
-    hub.files |= dict.fromkeys(["m.Q4_K_M.gguf", "m.Q4_K_S.gguf", "mmproj-Q8_0.gguf"], path.read_bytes())
+    hub.files |= dict.fromkeys(["m.Q4_K_M.gguf", "m.Q4_K_S.gguf"], path.read_bytes())
+    # Its bytes are its own, since a cache with links fetches equal files once.
+    hub.files["mmproj-Q8_0.gguf"] = path.read_bytes() + bytes(32)
 
     choices = f"{names[0]}, m.Q4_K_M.gguf, m.Q4_K_S.gguf\n"
     assert hub.refusal("us/model:m").endswith(
@@ -32,7 +34,7 @@ def test_quant_picks_a_file_or_its_shards(hub, tiny_file, path):
     assert hub.downloads == []
     assert hub.open("-q", "q4_k_m") == hub.open() == "m.Q4_K_M.gguf"
     assert hub.open("-q", "q8_0") == "m-Q8_0-00001-of-00003.gguf"
-    assert hub.downloads == ["m.Q4_K_M.gguf", *names]
+    assert hub.downloads == ["m.Q4_K_M.gguf", "mmproj-Q8_0.gguf", *names]
 
     del hub.files[names[1]]
     assert f"lacks the shard {names[1]}" in hub.refusal("us/model", "-q", "q8_0")

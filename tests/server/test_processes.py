@@ -203,7 +203,7 @@ def test_flags_reach_the_model(path, adapter_paths, tiny_file):
         reply = ask(server, **fields)
     flags = ["-c", "32", "--lora", adapter_paths[0], "--temp", "0", "--ignore-eos", "-n", "10"]
     expected = cli("run", path, "Go.", *flags, encoding=None, input=b"").stdout.decode()
-    assert (reply.choices[0].message.content + os.linesep, reply.usage.total_tokens) == (expected, 32)
+    assert (reply.choices[0].message.content + "\n", reply.usage.total_tokens) == (expected, 32)
     with Server(tiny_file("bert"), "-c", "4096", "--truncate") as server:
         assert (
             server.openai.embeddings.create(
