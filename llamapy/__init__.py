@@ -44,7 +44,7 @@ from ._util.errors import (
     TemplateError,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Adapter",

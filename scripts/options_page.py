@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import typing
 
 import llamapy
 from llamapy._util.options import INT32_MAX, Option, declared
@@ -22,13 +24,32 @@ Options are keyword-only. An unknown one is a `TypeError`, and a value out of ra
 """
 
 
+def _number(value: object, is_bytes: bool) -> str:
+    """Write a round number of bytes in its unit, and a very large limit as a power."""
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        return repr(value)
+    named = (
+        {2**30: "1 GiB", 2**50: "1 PiB"}
+        if is_bytes
+        else {-(2**63): "-2⁶³", 2**64 - 1: "2⁶⁴ - 1", 1e12: "10¹²"}
+    )
+    return named.get(value) or f"{value:,}".removesuffix(".0")
+
+
 def _values(option: Option) -> str:
     words = [f'`"{choice}"`' for choice in option.choices]
+    if any(typing.get_origin(kind) is os.PathLike for kind in option.kinds):
+        words.append("a path")
     if bool in option.kinds:
         words.append("`True`, `False`")
     if option.is_numeric and option.low > -math.inf:
-        words.append(f"{option.low:,}" + (" or more" if option.high == INT32_MAX else f" to {option.high:,}"))
+        low, high = (_number(each, _is_bytes(option)) for each in (option.low, option.high))
+        words.append(f"{low} or more" if option.high == INT32_MAX else f"{low} to {high}")
     return ", ".join(words)
+
+
+def _is_bytes(option: Option) -> bool:
+    return "bytes of" in option.help.lower()
 
 
 def page() -> str:
@@ -36,7 +57,12 @@ def page() -> str:
     for title, options in _SECTIONS.items():
         lines += [f"## {title}\n", "| option | default | values | meaning |", "|---|---|---|---|"]
         for name, option in declared(options).items():
-            lines.append(f"| `{name}` | `{option.default!r}` | {_values(option)} | {option.help} |")
+            default = (
+                _number(option.default, True)
+                if _is_bytes(option) and option.default
+                else f"`{option.default!r}`"
+            )
+            lines.append(f"| `{name}` | {default} | {_values(option)} | {option.help} |")
         lines.append("")
     return "\n".join(lines)
 

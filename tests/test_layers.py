@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "_wire": {"public", "_util"},
     "_frameworks": {"public"},
     **{name: {"public", "_util", "_frameworks", "_wire"} for name in FRONT_ENDS},
+    "llama_cpp": {"public", "native", "_util", "_wire"},
     "_cli": {"public", "_util", "_wire", "server"},
     "__main__": {"_cli"},
 }

@@ -11,10 +11,18 @@ from .._loop.requests import GenerateRequest, Logits, Pin
 from .._prompt.encoder import Encoder
 from .._prompt.prepare import Prompt, Room, prepare
 from .._reply.guide import Guide
+from .._reply.spec import ReplySpec
 from .._safe.sampler import check_sampling, stated_defaults, with_defaults
 from .._util.options import INT32_MAX, resolve
 from .._util.wording import worded
 from .requests import GenerateOptions
+
+
+def check_reply(reply: ReplySpec, options: GenerateOptions) -> None:
+    if reply.guidance and reply.guidance.whole and options["ignore_eos"]:
+        raise ValueError(
+            worded("a constrained reply ends when it is complete, so it cannot take `ignore_eos`")
+        )
 
 
 class RequestBuilder:
@@ -66,10 +74,7 @@ class RequestBuilder:
         room = Room(limit, max_tokens if shifts else None)
         prepared = prepare(self.encoder, prompt, options, room, forces=not has_logprobs)
         reply = prepared.reply
-        if reply.guidance and reply.guidance.whole and options["ignore_eos"]:
-            raise ValueError(
-                worded("a constrained reply ends when it is complete, so it cannot take `ignore_eos`")
-            )
+        check_reply(reply, options)
         if not shifts or options["max_length"]:
             max_tokens = min(max_tokens, limit - len(prepared.tokens))
         watched = [*reply.syntax.stops, *(reply.syntax.markers if reply.guidance else ())]

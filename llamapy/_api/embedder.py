@@ -119,9 +119,10 @@ class Embedder(Closing):
         """Return one row for each text, of length 1 if `normalize`.
 
         `dimensions` keeps that many leading values, as Matryoshka models are trained for. Each text follows
-        `prompt`, or else the one that `prompt_name` names, or else the model's default.
+        `prompt`, or else the one that `prompt_name` names, or else the model's default. Under rank pooling,
+        `normalize=False` gives a classifier's outputs.
         """
-        width = self._width(dimensions)
+        width = self._width(dimensions, normalize)
         request = self._texts(texts, self._lengths(truncate), self._prompt(prompt_name, prompt))
         return _shaped(self._run(request, progress), width, normalize)
 
@@ -139,7 +140,7 @@ class Embedder(Closing):
         """Embed under asyncio. Cancelling the task stops it."""
         import asyncio
 
-        width, lengths = self._width(dimensions), self._lengths(truncate)
+        width, lengths = self._width(dimensions, normalize), self._lengths(truncate)
         request = await asyncio.to_thread(self._texts, texts, lengths, self._prompt(prompt_name, prompt))
         return _shaped(await self._arun(request, progress), width, normalize)
 
@@ -190,7 +191,9 @@ class Embedder(Closing):
             return list(map(len, self._texts(texts, lengths, self._prompt(prompt_name, prompt)).texts))
         return list(map(len, self._pairs(query, texts, lengths).texts))
 
-    def _width(self, dimensions: int | None) -> int:
+    def _width(self, dimensions: int | None, normalize: bool) -> int:
+        if self.pooling == "rank" and normalize:
+            raise Error(worded('this embedder ranks; use rerank(), or choose `pooling="cls"`'))
         return self.dim if dimensions is None else integer("dimensions", dimensions, 1, self.dim)
 
     def _lengths(self, truncate: bool | int | None) -> Lengths:
@@ -211,8 +214,6 @@ class Embedder(Closing):
 
     def _texts(self, texts: str | Iterable[str], lengths: Lengths, prompt: str) -> EmbedRequest:
         self._loop.check_open()
-        if self.pooling == "rank":
-            raise Error(worded('this embedder ranks; use rerank(), or choose `pooling="cls"`'))
         passages = Passages(self._vocab, lengths, prompt)
         mean_from = passages.prompt_length() if self._skips_prompt else None
         return EmbedRequest(passages.single(texts), per_token=self.pooling == "none", mean_from=mean_from)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._loading import hub_names
 from .._loading.hub_names import Preview
 from .._safe.gguf_file import GgufFile
+from .._util.errors import LoadError
 from .._util.files import StrPath
+
+_ENCODERS = {"image": "clip.has_vision_encoder", "audio": "clip.has_audio_encoder"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class FileInfo:
     """Describes a GGUF file. `kind` is "model", "adapter", "mmproj" or "imatrix".
 
     `metadata` leaves out arrays, such as the tokens. The `path` of a file that is only on the hub is its
-    repository and its name there.
+    repository and its name there. `modalities` include those of the projector that would be loaded.
     """
 
     path: Path
@@ -38,6 +41,7 @@ class FileInfo:
     architecture: str
     metadata: Mapping[str, str | bool | int | float] = field(repr=False)
     tensors: Mapping[str, TensorInfo] = field(repr=False)
+    modalities: tuple[str, ...] = ("text",)
 
 
 def inspect(path: StrPath, quant: str | None = None, *, revision: str | None = None) -> FileInfo:
@@ -45,9 +49,14 @@ def inspect(path: StrPath, quant: str | None = None, *, revision: str | None = N
 
     Raises `FileNotFoundError` and `LoadError`.
     """
-    with previews_of(path, quant, revision) as previews:
+    with previews_of(path, quant, revision, finds_projector=True) as previews:
         preview = next(previews)
-        return info_of(GgufFile(preview.path), preview.label)
+        info = info_of(GgufFile(preview.path), preview.label)
+        stated = info.metadata
+        with suppress(LoadError):  # the model would take only text
+            stated = GgufFile(preview.projector).metadata if preview.projector else stated
+    media = (kind for kind, key in _ENCODERS.items() if stated.get(key))
+    return replace(info, modalities=("text", *media))
 
 
 def previews_of(

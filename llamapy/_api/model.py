@@ -23,6 +23,7 @@ from .._prompt.formats.learn_thinking import Effort
 from .._prompt.formats.reply_format import ReplyFormat, describe
 from .._prompt.media.projection import Projection
 from .._prompt.messages import Message
+from .._prompt.prepare import Prompt, Room, prepare
 from .._prompt.reply_spec import ChatOptions
 from .._prompt.template import template_source
 from .._prompt.tools import Tool
@@ -31,20 +32,22 @@ from .._safe.gguf_file import GgufFile
 from .._safe.handle import close_all
 from .._safe.model import ModelHandle
 from .._safe.projector import ProjectorError, ProjectorHandle, has_mtmd
-from .._safe.sampler import all_defaults
+from .._safe.sampler import all_defaults, check_sampling, stated_defaults, with_defaults
 from .._safe.spans import Modality, for_users
 from .._safe.threads import background
 from .._safe.threads.background import Task
 from .._safe.tokenizer.vocab import VocabHandle
 from .._util.errors import NeedsConversionError
 from .._util.files import StrPath, user_path
-from .._util.options import Option, options_of, resolve, takes
+from .._util.options import INT32_MAX, Option, options_of, resolve, takes
 from .adapter import Adapter
+from .builder import check_reply
 from .context import Context
 from .draft import LoadedModel, asked_draft
 from .embedder import Embedder, EmbedderOptions
 from .inspection import previews_of
 from .opening import ContextOptions
+from .requests import GenerateOptions
 from .store import pull_adapter
 from .vocab import Vocab
 
@@ -195,6 +198,20 @@ class Model(LoadedModel):
         effort = resolve(ChatOptions, {"reasoning_effort": reasoning_effort})["reasoning_effort"]
         chat = Chat(self._encoder, messages).offer(tools, template_vars, bool(prefill), effort)
         return for_users(chat.tokens() if add_generation_prompt or prefill else chat.transcript())
+
+    @takes(GenerateOptions)
+    def check_request(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> None:
+        """Raise what `Context.generate` would for a mistake in this request. It works with `vocab_only`."""
+        self._handle.check_open()
+        checked, room = (
+            resolve(GenerateOptions, with_defaults(options, stated_defaults(self.metadata))),
+            Room(INT32_MAX),
+        )
+        prepared = prepare(self._encoder, prompt, checked, room, forces=True)
+        check_reply(prepared.reply, checked)
+        check_sampling(
+            self._encoder.vocab, checked, room.limit, prepared.reply.syntax.stops, checked["logprobs"]
+        )
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

@@ -106,6 +106,7 @@ _TITLES = {
 _TURNING_OFF = {
     "mmproj_offload": "Keep the projector on the CPU.",
     "offload_kqv": "Keep the cache in main memory, instead of on each layer's GPU.",
+    "op_offload": "Compute the CPU's layers on the CPU, even for a long prompt.",
     "parallel_tool_calls": "End a reply after its first tool call.",
     "cache_prompt": "Evaluate the whole prompt, and keep none of it for later requests.",
 }

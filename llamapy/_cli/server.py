@@ -96,4 +96,5 @@ def serve(arguments: argparse.Namespace) -> None:
 
     names = _command.Settings.__annotations__
     settings = _command.Settings(**{name: getattr(arguments, name) for name in names})
-    _command.serve(recipes_for(_settings_by_name(arguments)), settings)
+    by_name = _settings_by_name(arguments)
+    _command.serve(recipes_for(by_name), {name: each.api_key for name, each in by_name.items()}, settings)

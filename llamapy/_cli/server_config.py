@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import llamapy
+from llamapy._util.files import expanded
 from llamapy._util.options import Option, declared
 
 from . import inputs
@@ -30,7 +32,7 @@ _OPTIONS: dict[str, Option] = {
     for name, option in declared(each).items()
     if name not in _NOT_SETTABLE
 }
-_OWN_KEYS = ("model", "quant", "revision", "rpc", "limits")
+_OWN_KEYS = ("model", "quant", "revision", "rpc", "limits", "api_key", "api_key_env")
 _LIMITED = {"n", *(name for name, option in declared(llamapy.GenerateOptions).items() if option.is_numeric)}
 
 
@@ -93,6 +95,8 @@ class _Reader:
                 return ModelSettings(model=self._source(value))
             case "quant" | "revision" | "rpc", str():
                 return ModelSettings(**{key: cast("Any", value)})
+            case "api_key" | "api_key_env", str():
+                return ModelSettings(api_key=_key(value, is_variable=key == "api_key_env"))
             case "rpc", list():
                 return ModelSettings(rpc=",".join(value))
             case "limits", dict():
@@ -111,6 +115,8 @@ class _Reader:
                 return None
             case "chat_template", str() if "{{" not in value and "{%" not in value:
                 return inputs.read_text(str(self._path(value)))
+            case "grammar", str() if "::=" not in value:
+                return inputs.read_text(str(self._path(value)))
             case "mmproj", str():
                 return llamapy.inspect(self._path(value)).path
             case "cache_dir", str():
@@ -120,7 +126,14 @@ class _Reader:
         return _OPTIONS[key].check(key, value)
 
     def _path(self, value: str) -> Path:
-        return self._folder / Path(value).expanduser()
+        path = expanded(value)
+        if (
+            len(path.parts) > 1
+            and path.parts[0].startswith("~")
+            and not (self._folder / path.parts[0]).exists()
+        ):
+            raise ValueError(f"{path.parts[0]} is nobody's home folder")
+        return self._folder / path
 
     def _source(self, value: str) -> str:
         """Resolve a model's source: a path, unless there is none such and it can be a name on the hub."""
@@ -139,6 +152,15 @@ class _Reader:
         if not all(_is_number(scale) for scale in scales.values()):
             raise TypeError("each scale must be a number, and a path with a dot needs quotes")
         return {self._source(name): scale for name, scale in scales.items()}
+
+
+def _key(value: str, is_variable: bool) -> str:
+    if value.startswith("$"):
+        raise ValueError('name a variable without the $, as in api_key_env = "ACME_KEY"')
+    key = os.environ.get(value, "") if is_variable else value
+    if not key.strip():
+        raise ValueError("that variable is not set, or is empty" if is_variable else "it is empty")
+    return key
 
 
 def _unknown(key: str, value: Any) -> str:

@@ -13,13 +13,14 @@ from urllib.parse import quote
 import llamapy
 
 from .._wire.jobs import About, ServedModel
-from .._wire.policy import Policy
+from .._wire.policy import FOR_CHATS, Policy
 from . import inputs
 from .server_workers import with_own_workers
 from .settings import ModelSettings
 
 _GROWING = 4096  # tokens that the fit allows for each of several names whose contexts grow
 _LONGEST_EMBEDDED = 2048  # the default of an embedder
+_SEPARATE_CACHES = 8  # the default of a context with kv_unified=False
 _OF_A_NAME = ("chat_template", "fit_growth")
 
 
@@ -119,21 +120,44 @@ def _open_embedder(model: llamapy.Model, settings: ModelSettings) -> llamapy.Emb
         return model.embedder(**options, adapters=settings.open_adapters(model))
 
 
-def _about(path: Path, given: Mapping[str, Any]) -> About:
-    """Describe a model from its file. One that cannot be read is reported later, when it is loaded."""
+def _about(path: Path, settings: ModelSettings) -> About:
+    """Describe a model from its files. One that cannot be read is reported later, when it is loaded."""
+    given = settings.options
     try:
-        file = llamapy.inspect(path)
+        file, takes_images = llamapy.inspect(path), "image" in settings.modalities()
     except (llamapy.LoadError, OSError):
         return About(given.get("n_ctx"), True, False)
     trained = int(file.metadata.get(f"{file.architecture}.context_length", 0)) or None
     generates = f"{file.architecture}.pooling_type" not in file.metadata
-    if generates:
-        longest = given.get("n_ctx") or trained
-        if longest and given.get("kv_unified") is False and given.get("n_seq_max"):
-            longest //= given["n_seq_max"]
-    else:
+    if not generates:
         longest = min(given.get("n_ctx") or _LONGEST_EMBEDDED, trained or _LONGEST_EMBEDDED)
-    return About(longest, generates, bool(given.get("mmproj")))
+    else:
+        longest = given.get("n_ctx") or trained
+        if longest and given.get("kv_unified") is False:
+            longest //= given.get("n_seq_max") or _SEPARATE_CACHES
+    return About(longest, generates, takes_images)
+
+
+def _check_requests(name: str, settings: ModelSettings, path: Path) -> None:
+    """Raise `ValueError` for a setting that would fail every request. It needs only the vocabulary."""
+    options, template = settings.options_of(llamapy.GenerateOptions), settings.options.get("chat_template")
+    if not (options or template):
+        return
+    try:
+        vocabulary = llamapy.Model(path, vocab_only=True)
+    except (llamapy.LoadError, OSError):
+        return
+    key = "chat_template"
+    try:
+        with vocabulary, vocabulary.with_chat_template(template) as model:
+            if template:
+                model.chat_tokens([{"role": "user", "content": "Hi."}])
+            so_far: dict[str, Any] = {}
+            for key in (each for each in options if each not in FOR_CHATS):
+                so_far[key] = options[key]
+                model.check_request([0], **so_far)
+    except (llamapy.Error, TypeError, ValueError) as error:
+        raise ValueError(f"models.{name}.{key}: {error}") from None
 
 
 def _downloaded(name: str, settings: ModelSettings, path: Path) -> ModelSettings:
@@ -145,7 +169,7 @@ def _downloaded(name: str, settings: ModelSettings, path: Path) -> ModelSettings
     options = dict(settings.options)
     if options.get("cache_dir"):  # one name must not find another's conversations
         options["cache_dir"] = Path(options["cache_dir"], quote(name, safe="").replace(".", "%2E"))
-    return replace(settings, adapters=adapters, options=options)
+    return replace(settings, adapters=adapters, options=options, api_key=None)
 
 
 def recipes_for(names: Mapping[str, ModelSettings]) -> list[SharedFile]:
@@ -153,6 +177,7 @@ def recipes_for(names: Mapping[str, ModelSettings]) -> list[SharedFile]:
     groups: dict[object, SharedFile] = {}
     for name, given in names.items():
         path, (settings, device_names) = given.pull(), with_own_workers(given)
+        _check_requests(name, settings, path)
         loading = [
             item for item in settings.options_of(llamapy.ModelOptions).items() if item[0] not in _OF_A_NAME
         ]
@@ -161,6 +186,6 @@ def recipes_for(names: Mapping[str, ModelSettings]) -> list[SharedFile]:
         )
         recipe.names[name], recipe.abouts[name] = (
             _downloaded(name, settings, path),
-            _about(path, settings.options),
+            _about(path, settings),
         )
     return list(groups.values())

@@ -34,6 +34,7 @@ class ModelSettings:
     adapters: Mapping[str, float] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    api_key: str | None = field(default=None, repr=False)
 
     @staticmethod
     def from_flags(arguments: argparse.Namespace) -> ModelSettings:
@@ -71,6 +72,7 @@ class ModelSettings:
             adapters=base.adapters if self.adapters is None else self.adapters,
             options={**inherited, **self.options},
             limits={**base.limits, **self.limits},
+            api_key=self.api_key or base.api_key,
         )
 
     def for_long_conversations(self) -> ModelSettings:
@@ -84,6 +86,14 @@ class ModelSettings:
         return llamapy.pull(
             self.model, self.quant, revision=self.revision, mmproj="mmproj" not in self.options
         )
+
+    def modalities(self) -> tuple[str, ...]:
+        """Say what the model will take, from the headers of what has been pulled."""
+        assert self.model
+        if isinstance(projector := self.options.get("mmproj"), bool | None):
+            own = llamapy.inspect(self.model, self.quant, revision=self.revision).modalities
+            return ("text",) if projector is False else own
+        return llamapy.inspect(projector).modalities
 
     def model_options(self) -> dict[str, Any]:
         """Connect to any workers, and return the options for `Model`."""

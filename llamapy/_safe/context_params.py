@@ -71,6 +71,7 @@ class CacheOptions(ComputeOptions, total=False):
     type_k: Annotated[CacheType, Option("f16", "How the cache stores keys.")]
     type_v: Annotated[CacheType, Option("f16", "How it stores values. Quantized types need flash attention.")]
     offload_kqv: Annotated[bool, Option(True, "Keep each layer's cache on its GPU.")]
+    op_offload: Annotated[bool, Option(True, "Let a GPU compute long prompts for the layers on the CPU.")]
     kv_unified: Annotated[
         bool | None,
         Option(
@@ -226,7 +227,7 @@ def for_generation(
 
     params.type_k = constant("GGML_TYPE_", options["type_k"])
     params.type_v = constant("GGML_TYPE_", options["type_v"])
-    params.offload_kqv = options["offload_kqv"]
+    params.offload_kqv, params.op_offload = options["offload_kqv"], options["op_offload"]
     params.kv_unified = options["kv_unified"] is not False
     # Each sequence needs a window of its own, which saves nothing if those add up to the whole cache.
     windows = model.n_swa * params.n_seq_max + params.n_ubatch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import secrets
 from abc import ABC, abstractmethod
@@ -60,7 +61,7 @@ def _most_values(body: bytes | bytearray) -> int:
 
 
 class Fields(pydantic.BaseModel):
-    """An object in a request. Keys that are not known are passed over."""
+    """An object in a request. `WireRequest` decides what becomes of the keys that it does not know."""
 
     model_config = pydantic.ConfigDict(strict=True, defer_build=False, protected_namespaces=())
 
@@ -105,6 +106,13 @@ class WireRequest(Fields, ABC):
             request = cls.model_validate(taken)
         except pydantic.ValidationError as error:
             raise _invalid(error) from None
+        inner = (
+            key
+            for name in cls.model_fields
+            for key in _unknown(getattr(request, name), taken.get(name), name)
+        )
+        for name in itertools.chain(fields.unknown_members(given), inner):
+            _ignore(name, ignored)
         request._aliases, request._ignored = aliases, ignored
         request._extras = {name: value for name, value in taken.items() if name not in cls.model_fields}
         return request
@@ -115,15 +123,14 @@ class WireRequest(Fields, ABC):
         own = cls.model_fields
         known = own.keys() | cls.extra_names
         taken: Json = {}
-        aliases, ignored = {}, []
+        aliases: dict[str, str] = {}
+        ignored: list[str] = []
         for name, value in given.items():
             if name not in own and fields.asks_for_nothing(name, value):
                 continue
             if name not in _OF_ANY_FORMAT and name not in fields.REFUSED | fields.OTHER_SPELLINGS:
                 fields.refuse_misspelling(name, known - {"model"})
-                ignored.append(name)
-                if len(ignored) > MAX_UNKNOWN:
-                    raise Refusal(400, f"the body has over {MAX_UNKNOWN} unknown fields, which is the limit")
+                _ignore(name, ignored)
                 continue
             for meant, each in ({name: value} if name in own else fields.respelled(name, value)).items():
                 if meant not in known:
@@ -167,6 +174,29 @@ class WireRequest(Fields, ABC):
 
     def stream_writer(self, model: str) -> ReplyWriter | None:
         return None
+
+
+def _ignore(name: str, ignored: list[str]) -> None:
+    ignored += [] if name in ignored else [name]
+    if len(ignored) > MAX_UNKNOWN:
+        raise Refusal(400, f"the body has over {MAX_UNKNOWN} unknown fields, which is the limit")
+
+
+def _unknown(checked: object, given: Any, path: str) -> Iterator[str]:
+    """Name the keys that were passed over in the objects of a field. Raises `Refusal` for a misspelling."""
+    if isinstance(checked, Fields) and isinstance(given, dict):
+        known = type(checked).model_fields
+        for key, value in given.items():
+            if key in known:
+                yield from _unknown(getattr(checked, key), value, f"{path}.{key}")
+            elif fields.is_unknown_member(path, key, value, known):
+                yield f"{path}.{key}"
+    elif isinstance(checked, list) and isinstance(given, list) and given and isinstance(given[-1], dict):
+        for pair in zip(checked, given, strict=True):
+            yield from _unknown(*pair, path)
+    elif isinstance(checked, dict) and isinstance(given, dict):
+        for key, member in checked.items():
+            yield from _unknown(member, given[key], f"{path}.{key}") if isinstance(member, Fields) else ()
 
 
 def _invalid(error: pydantic.ValidationError) -> Refusal:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import difflib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from .refusal import Json, Refusal, unsupported
@@ -29,11 +29,17 @@ HARMLESS = {
     *("inference_geo", "speed", "user_profile_id", "workspace_id", "diagnostics", "billing_policy", "betas"),
     *("fallback_credit_token", "fallbacks", "server_timeout_minutes", "request_id", "timings_per_token"),
 }
+# The same, inside objects. Most come back with a reply that a client repeats.
+_HARMLESS_INSIDE = {
+    *("id", "type", "index", "status", "phase", "annotations", "citations", "logprobs", "parsed", "caller"),
+    *("signature", "data", "encrypted_content", "summary", "generate_summary", "display", "media_type"),
+    *("detail", "format", "context", "include_obfuscation", "prompt_cache_breakpoint", "parsed_arguments"),
+}
 # Fields that are refused, except with one of these values, with which they ask for nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "background": (False,),
-    "truncation": ("disabled", "auto"),  # an input that is too long is refused, whatever this says
+    "truncation": ("disabled",),
     "context_management": ({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     "function_call": ("none",),
     "skip_special_tokens": (True,),
@@ -139,7 +145,23 @@ def asks_for_nothing(name: str, value: Any) -> bool:
     return name in REFUSED and name not in _ASKS_EVEN_IF_EMPTY and not value
 
 
-def refuse_misspelling(name: str, known: Collection[str]) -> None:
+def refuse_misspelling(name: str, known: Collection[str], path: str = "") -> None:
     plain = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name[:64]).lower()
     for meant in difflib.get_close_matches(plain, known, n=1, cutoff=_LIKENESS):
-        raise unsupported(name[:64], f"did you mean {meant}?")
+        raise unsupported(f"{path:.100}.{name:.64}".removeprefix("."), f"did you mean {meant}?")
+
+
+def is_unknown_member(path: str, key: str, value: Any, known: Collection[str]) -> bool:
+    """Tell whether a key of an object is to be reported as ignored. Raises `Refusal` for a misspelling."""
+    if value is None or key in known or key in HARMLESS or key in _HARMLESS_INSIDE:
+        return False
+    refuse_misspelling(key, known, path)
+    return True
+
+
+def unknown_members(given: Json) -> Iterator[str]:
+    """Name such keys in the objects that stand for other fields."""
+    for name in ("reasoning", "thinking"):
+        members = given[name] if isinstance(given.get(name), dict) else {}
+        known = _OBJECTS[name]
+        yield from (f"{name}.{key}" for key in members if is_unknown_member(name, key, members[key], known))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import bisect
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field, replace
@@ -70,7 +71,7 @@ class Generate(Job):
     """Generates `n` choices for each prompt. Unless `streaming`, each is one piece, with only whole calls.
 
     `fallbacks` are the options that the protocol implies, where neither the client nor the operator sets
-    them.
+    them. With `drops_oldest`, a chat that is too long loses its first turns.
     """
 
     prompts: list[Any]
@@ -81,6 +82,7 @@ class Generate(Job):
     echo: bool = False
     suffix: str = ""
     add_generation_prompt: bool = True
+    drops_oldest: bool = False
 
     def _options(self, served: ServedModel) -> Json:
         first = self.prompts[0]
@@ -88,19 +90,40 @@ class Generate(Job):
         served.policy.check("n", self.n * len(self.prompts))
         return served.policy.applied(self.options, self.fallbacks, is_chat, served.model.sampling_defaults)
 
+    def _tokens_of(self, served: ServedModel, messages: list[Json]) -> list[int]:
+        options, used = self._options(served), ("tools", "template_vars", "prefill", "reasoning_effort")
+        chosen = {name: options[name] for name in used if name in options}
+        return served.model.chat_tokens(messages, add_generation_prompt=self.add_generation_prompt, **chosen)
+
     async def chat_tokens(self, served: ServedModel) -> list[int]:
-        options = self._options(served)
-        used = ("tools", "template_vars", "prefill", "reasoning_effort")
-        return await asyncio.to_thread(
-            served.model.chat_tokens,
-            self.prompts[0],
-            add_generation_prompt=self.add_generation_prompt,
-            **{name: options[name] for name in used if name in options},
-        )
+        return await asyncio.to_thread(self._tokens_of, served, self.prompts[0])
+
+    def _latest_turns(self, served: ServedModel, limit: int) -> list[Json]:
+        """Keep the system's messages, and the last turns that leave a quarter of `limit` to reply."""
+        messages: list[Json] = self.prompts[0]
+        starts = [index for index, each in enumerate(messages) if each["role"] == "user"][::-1]
+
+        def kept(n_turns: int) -> list[Json]:
+            start = starts[n_turns - 1] if n_turns < len(starts) else 0
+            earlier = [each for each in messages[:start] if each["role"] in ("system", "developer")]
+            return earlier + messages[start:]
+
+        def is_over(n_turns: int, most: int = limit - limit // 4) -> bool:
+            return len(self._tokens_of(served, kept(n_turns))) > most
+
+        count = 1  # doubled from the end, so that a huge chat is not tokenized whole
+        while not is_over(count, limit - 1):
+            if count >= len(starts):
+                return kept(count)
+            count *= 2
+        return kept(max(1, bisect.bisect_left(range(1, count + 1), True, key=is_over)))
 
     async def run(self, served: ServedModel) -> AsyncGenerator[Started | list[Piece], None]:
         prompts, options = self.prompts, self._options(served)
         context = await served.context()
+        if self.drops_oldest:
+            limit = min(served.longest or context.max_length, options.get("max_length") or context.max_length)
+            prompts = [await asyncio.to_thread(self._latest_turns, served, limit)]
         if self.suffix:
             prompts = [await asyncio.to_thread(infill, context.model, each, self.suffix) for each in prompts]
         opens_reply = self.add_generation_prompt or options.get("prefill")

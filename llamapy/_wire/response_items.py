@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from .base import Fields, text_or_parts
-from .refusal import Json
+from .refusal import Json, invalid
 from .toolbox import ClientTool
 
 
@@ -91,3 +92,35 @@ def messages_of(items: list[InputItem]) -> list[Json]:
         elif item.type == "message":
             messages.append({"role": item.role, "content": _content(item.content)})
     return messages
+
+
+def page_of(response_id: str, items: list[Json], query: Mapping[str, str]) -> Json:
+    """List some of a response's input items, by default the last first. Raises `Refusal`."""
+    order, limit, after = query.get("order", "desc"), query.get("limit", "20"), query.get("after")
+    if order not in ("asc", "desc"):
+        raise invalid("order", "it must be asc or desc")
+    if limit not in map(str, range(1, 101)):
+        raise invalid("limit", "it must be from 1 to 100")
+    key = response_id.partition("_")[2]
+    listed = [_as_listed(item, f"in_{key}{number}") for number, item in enumerate(items)]
+    listed = listed if order == "asc" else listed[::-1]
+    ids = [None, *(item["id"] for item in listed)]
+    if after not in ids:
+        raise invalid("after", "no item has that id")
+    rest = listed[ids.index(after) :]
+    data = rest[: int(limit)]
+    ends = {"first_id": data[0]["id"] if data else "", "last_id": data[-1]["id"] if data else ""}
+    return {"object": "list", "data": data, **ends, "has_more": len(rest) > len(data)}
+
+
+def _as_listed(given: Json, new_id: str) -> Json:
+    item = {"type": "message", "status": "completed", **given, "id": given.get("id") or new_id}
+    if item["type"] != "message":
+        return item
+    content, kind = (
+        item.get("content", ""),
+        "output_text" if item.get("role") == "assistant" else "input_text",
+    )
+    usual: Json = {"output_text": {"annotations": []}, "input_image": {"detail": "auto"}}
+    parts = [{"type": kind, "text": content}] if isinstance(content, str) else content
+    return item | {"content": [usual.get(part["type"], {}) | part for part in parts]}

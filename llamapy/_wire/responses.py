@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -37,6 +37,7 @@ _KEY_LENGTH = len(new_id(""))  # an item's id is a prefix, its response's key, a
 
 class _Text(Fields):
     format: Json | None = None
+    verbosity: str | None = None
 
 
 class _Reasoning(Fields):
@@ -58,6 +59,8 @@ class ResponseRequest(Generation):
     top_logprobs: TopCount = 0
     previous_response_id: str | None = None
     store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: dict[str, str] = {}
     _items: list[InputItem] = pydantic.PrivateAttr([])  # the whole conversation, with no references
     _store: ResponseStore = pydantic.PrivateAttr()
 
@@ -79,6 +82,13 @@ class ResponseRequest(Generation):
         if self.store:
             self._store.add(model, response, [item.model_dump(exclude_unset=True) for item in self._items])
 
+    @property
+    def echoed(self) -> Json:
+        """The settings that a response repeats."""
+        text = {"format": {"type": "text"}} | self.text.model_dump(exclude_none=True)
+        sampling = {name: self._extras.get(name) for name in ("temperature", "top_p")}
+        return sampling | {"metadata": self.metadata, "text": text, "truncation": self.truncation}
+
     @functools.cached_property
     def toolbox(self) -> Toolbox:
         return Toolbox([*self.tools, *(tool for item in self._items for tool in item.tools)])
@@ -96,7 +106,7 @@ class ResponseRequest(Generation):
         if not (messages := messages_of(self._items)):
             raise Refusal(400, "input has no messages", "invalid_value", "input")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        return Generate([system + messages], options, self.stream)
+        return Generate([system + messages], options, self.stream, drops_oldest=self.truncation == "auto")
 
     def writer(self, model: str) -> ReplyWriter:
         return _ResponseWriter(model, self)
@@ -176,6 +186,7 @@ class _ResponseWriter(BlockWriter):
             "store": request.store,
             "tool_choice": request.tool_choice or "auto",
             "tools": request.tools,
+            **request.echoed,
             "error": None,
             "incomplete_details": None,
             **more,

@@ -53,13 +53,15 @@ class ResponseStore:
         found: list[Json] | None = self._get(response_id, "output", model)
         return found
 
+    def inputs(self, response_id: str, model: str) -> list[Json] | None:
+        found: list[Json] | None = self._get(response_id, "inputs", model)
+        return found
+
     def conversation(self, response_id: str, model: str) -> list[Json] | None:
-        inputs, output = self._get(response_id, "inputs", model), self.output(response_id, model)
+        inputs, output = self.inputs(response_id, model), self.output(response_id, model)
         return None if inputs is None or output is None else [*inputs, *output]
 
-    def delete(self, response_id: str) -> bool:
+    def delete(self, response_id: str) -> None:
         with self._lock:
-            found = [
-                self._entries.pop((response_id, kind), None) for kind in ("inputs", "response", "output")
-            ]
-        return any(found)
+            for kind in ("inputs", "response", "output"):
+                self._entries.pop((response_id, kind), None)

@@ -20,7 +20,18 @@ from starlette.routing import Route
 
 import llamapy
 
-from .._wire import base, chat, completions, decisions, messages, responses, systemone, tokens, vectors
+from .._wire import (
+    base,
+    chat,
+    completions,
+    decisions,
+    messages,
+    response_items,
+    responses,
+    systemone,
+    tokens,
+    vectors,
+)
 from .._wire.jobs import ServedModel
 from .._wire.refusal import Json, Refusal
 from ._exchange import Endpoint
@@ -48,6 +59,7 @@ _FORMS: dict[str, type[base.WireRequest]] = {
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
+    "/markdown.js": ("markdown.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
 _PAGE_HEADERS = {
@@ -78,8 +90,9 @@ def create_app(
     model = context.model
     served = ServedModel(model, lambda: context, lambda: embedder or model.embedder())
     served.open("context")
-    guard = Guard(api_key, allow_origins, allow_hosts)
-    return app_for(Service({name or model.path.stem: served}, guard, max_requests, max_body))
+    hosts = {name or model.path.stem: served}
+    guard = Guard(dict.fromkeys(hosts), api_key, allow_origins, allow_hosts)
+    return app_for(Service(hosts, guard, max_requests, max_body))
 
 
 class _Reports:
@@ -96,7 +109,7 @@ class _Reports:
         return openai | anthropic | {"max_input_tokens": self._service.hosts[name].about.max_input_tokens}
 
     def models(self, request: Request) -> Response:
-        names = list(self._service.hosts)
+        names = self._service.guard.check(request)
         paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         date = datetime.fromtimestamp(self._created, timezone.utc).date().isoformat()
         typesafe = {"models": [{"name": name, "description": "", "release_date": date} for name in names]}
@@ -105,22 +118,36 @@ class _Reports:
         )
 
     def model(self, request: Request) -> Response:
-        return json_response(self._described(self._service.find(request.path_params["name"])))
+        name = self._service.find(request.path_params["name"], self._service.guard.check(request))
+        return json_response(self._described(name))
+
+    def _stored(self, request: Request) -> Json:
+        key = request.path_params["id"]
+        found = self._service.store.response(key)
+        if not found or found["model"] not in self._service.guard.check(request):
+            raise Refusal(404, f"Response with id {key!r:.100} not found.")
+        return found
 
     def response(self, request: Request) -> Response:
-        key, store = request.path_params["id"], self._service.store
-        deleted = {"id": key, "object": "response.deleted", "deleted": True}
-        found = store.delete(key) and deleted if request.method == "DELETE" else store.response(key)
-        if not found:
-            raise Refusal(404, f"Response with id {key!r:.100} not found.")
+        found = self._stored(request)
+        if request.method == "DELETE":
+            self._service.store.delete(found["id"])
+            found = {"id": found["id"], "object": "response.deleted", "deleted": True}
         return json_response(found)
+
+    def input_items(self, request: Request) -> Response:
+        found = self._stored(request)
+        items = self._service.store.inputs(found["id"], found["model"]) or []
+        return json_response(response_items.page_of(found["id"], items, request.query_params))
 
     def health(self, request: Request) -> Response:
         service = self._service
-        are_down = [host.state == "down" for host in service.hosts.values()]
+        names = service.guard.names_for(request)
+        are_down = [service.hosts[name].state == "down" for name in names or service.hosts]
         status = "down" if all(are_down) else "degraded" if any(are_down) else "ok"
-        details = {"models": {name: self._health_of(name) for name in service.hosts}}
-        shown = details if service.guard.has_key(request) else {}
+        shown: Json = {"models": {name: self._health_of(name) for name in names}} if names else {}
+        if names and names == service.guard.open_names and not service.guard.is_operator(request):
+            shown["has_keys"] = True  # so that the page offers to take one
         return json_response({"status": status, **shown}, 503 if status == "down" else 200)
 
     def _health_of(self, name: str) -> Json:
@@ -129,6 +156,8 @@ class _Reports:
         return load | asdict(host.about)
 
     def metrics(self, request: Request) -> Response:
+        if not self._service.guard.is_operator(request):
+            raise Refusal(403, "/metrics needs the server's own key; see --api-key", "permission_denied")
         text = prometheus_client.generate_latest(self._service.metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
@@ -162,6 +191,7 @@ def app_for(service: Service) -> Starlette:
     routes = [Route(path, Endpoint(service, path, form), methods=["POST"]) for path, form in _FORMS.items()]
     routes += [route("/v1/models", reports.models), route("/v1/models/{name:path}", reports.model)]
     routes += [route("/v1/responses/{id}", reports.response, "DELETE")]
+    routes += [route("/v1/responses/{id}/input_items", reports.input_items)]
     routes += [route("/health", reports.health), route("/metrics", reports.metrics)]
     routes += [route(path, partial(_page_file, *file)) for path, file in _PAGE.items()]
     cors = Middleware(

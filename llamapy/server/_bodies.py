@@ -38,6 +38,9 @@ class Bodies:
                 self._check_size(len(body) + len(part))
                 more = max(0, len(body) + len(part) - FREE_BYTES) - n_charged
                 if more > self._bytes_left:
+                    # At once, or the other bodies that are arriving now would be refused too.
+                    self._bytes_left, n_charged = self._bytes_left + n_charged, 0
+                    body.clear()
                     raise Refusal(429, "the server holds too many large requests", "rate_limit_exceeded")
                 self._bytes_left, n_charged = self._bytes_left - more, n_charged + more
                 body.extend(part)

@@ -6,7 +6,7 @@ import asyncio
 import signal
 import socket
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -105,15 +105,16 @@ async def _preload(pool: Pool) -> None:
             raise llamapy.LoadError(f"the server did not start{why}") from None
 
 
-async def _serve(recipes: Sequence[Recipe], settings: Settings) -> None:
+async def _serve(recipes: Sequence[Recipe], keys: Mapping[str, str | None], settings: Settings) -> None:
     pool = Pool(recipes, settings.max_loaded, settings.idle, settings.log_format)
-    guard = Guard(settings.api_key, settings.allow_origin, settings.allow_host)
+    guard = Guard(keys, settings.api_key, settings.allow_origin, settings.allow_host)
     service = Service(pool.models, guard, settings.max_requests, settings.max_body)
     with _listen(settings.host, settings.port) as listener:
         server = _Server(service, pool, settings.drain)
         host, port = listener.getsockname()[:2]
-        if not is_loopback(host) and not settings.api_key:
-            warnings.warn(f"anyone who can reach {host} can use this server; set --api-key", stacklevel=1)
+        if not is_loopback(host) and guard.open_names:
+            names = ", ".join(guard.open_names)
+            warnings.warn(f"anyone who can reach {host} can use {names}; set --api-key", stacklevel=1)
         pool.start()
         try:
             if settings.preload:
@@ -128,8 +129,11 @@ async def _serve(recipes: Sequence[Recipe], settings: Settings) -> None:
             await pool.close()
 
 
-def serve(recipes: Sequence[Recipe], settings: Settings) -> None:
-    """Serve until SIGTERM or Ctrl-C. Raises `OSError`, `ValueError` and `LoadError`."""
+def serve(recipes: Sequence[Recipe], keys: Mapping[str, str | None], settings: Settings) -> None:
+    """Serve until SIGTERM or Ctrl-C.
+
+    `keys` has each name's own key, if it has one. Raises `OSError`, `ValueError` and `LoadError`.
+    """
     write_to_stderr(settings.log_format)
     return_large_blocks()
-    asyncio.run(_serve(recipes, settings))
+    asyncio.run(_serve(recipes, keys, settings))

@@ -47,11 +47,12 @@ class _Exchange:
         self._service, self._form = endpoint.service, endpoint.form
         self._request, self._send, self._record = request, send, record_of(request.scope)
         self._model = ""
+        self._allowed: list[str] = []
         self._headers: dict[str, str] = {}
 
     async def run(self) -> None:
         try:
-            self._service.guard.check(self._request)
+            self._allowed = self._service.guard.check(self._request)
             async with self._service.bodies.received(self._request) as body:
                 asked, job = (
                     self._read(body) if len(body) < _QUICK else await asyncio.to_thread(self._read, body)
@@ -75,7 +76,7 @@ class _Exchange:
             asked.attach(files)
         else:
             asked = self._form.read(body)
-        self._model = self._record.model = self._service.find(asked.model)
+        self._model = self._record.model = self._service.find(asked.model, self._allowed)
         asked.use_store(self._service.store, self._model)
         return asked, asked.job()
 

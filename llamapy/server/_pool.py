@@ -145,7 +145,7 @@ class Hosted:
                 await self._run_process()
         finally:
             self._is_closed = True
-            self._fail(self._waiting, "the server is stopping")
+            self._fail(self._waiting, "is unloaded, since the server is stopping")
 
     def _on_change(self) -> None:
         if self._process and self._process.status is None:  # its last job has ended
@@ -171,7 +171,7 @@ class Hosted:
                 await self._serve(process)
         finally:
             if process := self._process:
-                self._fail(process.tickets.values(), "the server is stopping")
+                self._fail(process.tickets.values(), "is unloaded, since the server is stopping")
                 await process.stop(self._recipe.keeps_conversations)
             self._process, self._leaves_for = None, None
             self._unloaded.set()
@@ -212,7 +212,7 @@ class Hosted:
                 await other.unload(self._name)
         self.state, self._failures = "down", self._failures + 1
         self._report("load_failed", "cannot be loaded:", loaded.problem, logging.ERROR)
-        self._fail(asking, f"{self._name} cannot be loaded: {loaded.problem}")
+        self._fail(asking, f"cannot be loaded: {loaded.problem}")
         return None
 
     def _shares_a_worker(self, other: Hosted) -> bool:
@@ -232,8 +232,14 @@ class Hosted:
             return
         self.state, self.restarts = "down", self.restarts + 1
         self._failures = 1 + (self._failures if time.monotonic() - born < _SOUND else 0)
-        problem = f"the process of {self._name} died ({process.cause_of_death}), and is being started again"
-        event("restart", problem, logging.ERROR, model=self._name, reason=process.cause_of_death)
+        problem = f"is being started again, since its process died ({process.cause_of_death})"
+        event(
+            "restart",
+            f"{self._name} {problem}",
+            logging.ERROR,
+            model=self._name,
+            reason=process.cause_of_death,
+        )
         tickets, process.tickets = process.tickets.values(), {}
         self._waiting |= {
             ticket: None for ticket in tickets if process.status == STALE and not ticket.has_begun
@@ -263,6 +269,7 @@ class Hosted:
             timer.cancel()
 
     def _fail(self, tickets: Iterable[Ticket], problem: str) -> None:
+        """Tell each client, by the name that it asked for. The other names may be other tenants'."""
         for ticket in list(tickets):
             self._waiting.pop(ticket, None)
-            ticket.results.put_nowait(unavailable(problem))
+            ticket.results.put_nowait(unavailable(f"{ticket.name} {problem}"))

@@ -41,15 +41,15 @@ class Service:
         self.store = ResponseStore()
         self._reported: set[str] = set()
 
-    def find(self, asked: str) -> str:
-        """Find the model that a request names.
+    def find(self, asked: str, allowed: list[str]) -> str:
+        """Find the model that a request names. One that it is not `allowed` seems not to exist.
 
         A lone model answers to any name, since some clients have one built in.
         """
-        if len(self.hosts) == 1:
-            return next(iter(self.hosts))
-        if asked not in self.hosts:
-            message = f"there is no model {asked!r:.200}; the models are {', '.join(self.hosts)}"
+        if len(self.hosts) == 1 or (len(allowed) == 1 and not asked):
+            return allowed[0]
+        if asked not in allowed:
+            message = f"there is no model {asked!r:.200}; the models are {', '.join(allowed)}"
             raise Refusal(404, message, "model_not_found", "model")
         return asked
 

@@ -113,7 +113,8 @@ def test_embeddings_that_shared_its_batch_are_right(tiny_file, architecture, nan
 
     async def together():
         with embedder._loop._starting:  # so that the loop cannot begin before all have come
-            outputs = [embedder._arun(embedder._texts(text, None), None) for text in ("a b", word, "a b")]
+            requests = [embedder._texts(text, embedder._lengths(None), "") for text in ("a b", word, "a b")]
+            outputs = [embedder._arun(request, None) for request in requests]
             results = asyncio.gather(*outputs, return_exceptions=True)
             await asyncio.sleep(0)
         return await results

@@ -25,7 +25,7 @@ CHAT = [{"role": "user", "content": [{"type": "image", "image": PICTURE}, {"type
 PROJECTOR = "gemma3"
 ADAPTERS = ["langchain", "llama_index", "lm_eval"]
 PROTOCOLS = ["len", "iter", "next", "aiter", "anext", "enter", "exit", "aenter", "aexit", "str"]
-MADE_BY_PARENTS = ["Adapter", "AsyncStream", "Context", "Embedder", "Sequence", "Stream", "Vocab"]
+MADE_BY_PARENTS = ["Adapter", "AsyncStream", "Context", "Decision", "Embedder", "Sequence", "Stream", "Vocab"]
 
 
 def signature(function):

@@ -23,7 +23,7 @@ SERVER_FILES = sorted(Path(__file__).parent.glob("*/server.toml"))
 LOGITS_AT = 92 + 4 * len(record.PROMPT)  # in format 1
 # Each has its upgrade step in CHANGELOG.md.
 NAMED_BREAKS = {"cd1e74f": [".names.QueueFullError.bases lost ['ContextFullError']"]}
-CHANGED_DEFAULTS = ("cache_ram", "draft", "kv_unified", "mmap", "n_ubatch")
+CHANGED_DEFAULTS = ("cache_ram", "document_prefix", "draft", "kv_unified", "mmap", "n_ubatch", "query_prefix")
 
 
 def breaks(old, new, where=""):

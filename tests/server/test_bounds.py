@@ -96,6 +96,19 @@ def test_bodies_are_bounded_together(path):
         assert server.http.post("/v1/completions", json={"prompt": "x" * 900_000}).status_code == 400
 
 
+def test_of_large_bodies_that_come_together_some_are_served(path):
+    body = request_of({"prompt": "x", "max_tokens": 1, "user": "u" * 900_000})
+    with Server(path, "--max-requests", "2", "--max-body", "1000000") as server, ExitStack() as stack:
+        senders = [stack.enter_context(connect(server.url)) for _ in range(4)]
+        for start in range(0, len(body), 2**15):
+            psutil.Process(server.process.pid).suspend()  # so that it finds a part of each
+            for each in senders:
+                each.sendall(body[start : start + 2**15])
+            psutil.Process(server.process.pid).resume()
+            server.http.get("/health")
+        assert {each.recv(12)[-3:] for each in senders} == {b"200", b"429"}
+
+
 def test_too_many_log_probabilities_are_refused(path):
     with Server(path) as server:
         asked = {"prompt": "x" * 400, "logprobs": 100, "max_tokens": 1, "echo": True}

@@ -95,12 +95,30 @@ def test_a_second_name_with_an_adapter_costs_megabytes(smol, tmp_path):
         ("[models.b]", "models.b.model: it is missing"),
         ("[models.b.5]\nmodel = 'x'", "a name with a dot needs quotes"),
         ("[model.b]", "model: the file has only"),
+        ('grammar = "x.gbnf"', "models.a.grammar: No such file"),
+        ('grammar = "root ::= ("', "models.a.grammar: "),
+        ('chat_template = "{% for %}"', "models.a.chat_template: "),
+        ('regex = "("', "models.a.regex: "),
+        ('schema = {type = "thing"}', "models.a.schema: "),
+        ("stop = [5]", "models.a.stop: "),
+        ("logit_bias = {999999 = 1}", "models.a.logit_bias: "),
+        ('cache_dir = "~nobody9/x"', "models.a.cache_dir: ~nobody9 is nobody's"),
+        ('api_key = "$ACME"', "models.a.api_key: name a variable"),
+        ('api_key_env = "NO_SUCH_VARIABLE"', "models.a.api_key_env: that variable is not set"),
         ("n_ctx = ", "is not valid TOML"),
     ],
 )
 def test_a_mistake_is_named_with_its_key(path, tmp_path, settings, problem):
     (tmp_path / "server.toml").write_text(f'[models.a]\nmodel = "{path.as_posix()}"\n{settings}\n')
     assert problem in cli("server", "--config", tmp_path / "server.toml", status=1).stderr
+
+
+@pytest.mark.parametrize("size", [[], ["-c", "2048"], ["-c", "2048", "-np", "4"]])
+def test_the_longest_input_is_true_before_a_load_with_separate_caches(path, size):
+    with Server(f"a={path}", "--no-kv-unified", *size) as server:
+        before = server.health("a", "max_input_tokens")
+        said(server, "a")
+        assert server.health("a", "max_input_tokens") == before
 
 
 def test_a_models_flag_between_two_models_is_refused(path, adapter_paths):

@@ -72,6 +72,24 @@ def test_an_unknown_field_is_ignored_unless_it_is_a_misspelling():
         job(**{f"x{number}": 1 for number in range(65)})
 
 
+def test_so_is_one_inside_an_object():
+    messages = [{"role": "user", "content": "Go.", "trace": 1, "annotations": []}] * 99
+    inside = {"messages": messages, "reasoning": {"depth": 1}, "stream_options": {"ping": 1}}
+    assert sorted(ChatRequest.of(inside).ignored) == [
+        "messages.trace",
+        "reasoning.depth",
+        "stream_options.ping",
+    ]
+    for form, fields, wrong in [
+        (ChatRequest, {"messages": [{"role": "user", "contnet": "Go."}]}, "messages.contnet"),
+        (ChatRequest, {"reasoning": {"efort": "low"}}, "reasoning.efort"),
+        (MessageRequest, {"thinking": {"type": "enabled", "budgetTokens": 9}}, "thinking.budgetTokens"),
+        (ResponseRequest, {"text": {"formt": {}}}, "text.formt"),
+    ]:
+        with pytest.raises(Refusal, match=f"{wrong} is not supported: did you mean"):
+            job(form, **fields)
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -62,7 +62,7 @@ def test_a_model_that_dies_fails_its_own_requests_and_comes_back(two):
             (responses, openai.APIError),
             (messages, anthropic.APIError),
         ):
-            with pytest.raises(error, match="the process of a died"):
+            with pytest.raises(error, match="a is being started again, since its process died"):
                 list(stream)
         assert (whole.exception().status_code, whole.exception().response.headers["retry-after"]) == (
             503,

@@ -419,3 +419,26 @@ def test_a_reply_that_fails_its_schema_is_an_error(server, stream):
 def test_the_librarys_errors_name_the_requests_own_field(server, route, fields, name):
     error = server.http.post(f"/v1/{route}", json={"model": "tiny", **fields}).json()["error"]
     assert error["message"].startswith(name) and error.get("param", name) == name
+
+
+def test_a_response_repeats_its_settings_and_lists_its_input(server):
+    settings = {"metadata": {"a": "b"}, "temperature": 0.5, "top_p": 0.9, "truncation": "auto"}
+    first = server.openai.responses.create(model="tiny", input="One.", max_output_tokens=1, **settings)
+    assert {name: getattr(first, name) for name in settings} == settings and first.text.format.type == "text"
+    fields = {"model": "tiny", "input": "Two.", "max_output_tokens": 1, "previous_response_id": first.id}
+    items = list(
+        server.openai.responses.input_items.list(server.openai.responses.create(**fields).id, limit=2)
+    )
+    assert [(each.role, each.content[0].text) for each in items[::2]] == [("user", "Two."), ("user", "One.")]
+
+
+def test_truncation_drops_the_oldest_turns(server):
+    turns = [{"role": role, "content": "word " * 8} for role in ["user", "assistant"] * 40 + ["user"]]
+    fields = {"model": "tiny", "instructions": "Be.", "max_output_tokens": 1}
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 512"):
+        server.openai.responses.create(input=turns, **fields)
+    longest, short, whole = (
+        server.openai.responses.create(input=each, truncation=way, **fields).usage.input_tokens
+        for each, way in [(turns, "auto"), (turns[-9:], "auto"), (turns[-9:], "disabled")]
+    )
+    assert 256 < longest <= 384 < short == whole

@@ -39,7 +39,9 @@ class _Style:
 
     takes_parts: bool = False
     needs_parts: bool = False  # some for models with vision silently drop content that is a string
+    part_keys: frozenset[str] = frozenset()  # it refuses plain text, and may need one of these beside it
     thinking_part: bool = False
+    thinking_block: bool = False
     tool_plan: bool = False
     arguments_as_text: bool = False
     null_beside_calls: bool = False
@@ -55,12 +57,18 @@ class _Style:
         # Some that take parts from the user print a tool's as a dict.
         takes_parts = self.needs_parts if message["role"] == "tool" else self.takes_parts
         if isinstance(content, list) and not takes_parts:
-            message["content"] = text_of(content)
+            if all(self.part_keys.isdisjoint(part) for part in content):
+                message["content"] = text_of(content)
         elif isinstance(content, str) and self.needs_parts:
             message["content"] = [{"type": "text", "text": content}]
         if reasoning and self.thinking_part:
             parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text_of(content)}]
             message = {key: message[key] for key in message if key not in REASONING_KEYS} | {"content": parts}
+        if self.thinking_block and message["role"] == "assistant":  # all its messages must be of one form
+            texts = {"thoughts": reasoning, "response": text_of(content)}
+            message["content"] = {
+                "blocks": [{"type": kind, "text": texts[kind]} for kind in texts if texts[kind]]
+            }
         if calls_of(message):
             if reasoning and self.tool_plan:
                 message.setdefault("tool_plan", reasoning)
@@ -189,13 +197,12 @@ class Dialect:
 
     def _content_style(self) -> _Style:
         takes_parts = self._shows(USER, _Style(needs_parts=True), [ASKING])
-        needs_parts = takes_parts and not self._shows(USER, _Style(), [ASKING])
-        style = _Style(takes_parts, needs_parts, tool_plan="tool_plan" in self._template.source)
+        takes_text, source = self._shows(USER, _Style(), [ASKING]), self._template.source
+        words = frozenset(() if takes_text else re.findall(r"\w+", source)) - {"type", "text"}
+        style = _Style(takes_parts, takes_parts and not takes_text, words, tool_plan="tool_plan" in source)
         thinking = [ASKING, with_reasoning({"role": "assistant", "content": probes.TEXT}, probes.WHY)]
-        in_part = replace(style, thinking_part=True)
-        if not self._shows(probes.WHY, style, thinking) and self._shows(probes.WHY, in_part, thinking):
-            return in_part
-        return style
+        styles = (style, replace(style, thinking_part=True), replace(style, thinking_block=True))
+        return next((each for each in styles if self._shows(probes.WHY, each, thinking)), style)
 
     @cached_property
     def thinking(self) -> Thinking:

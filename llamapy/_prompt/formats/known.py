@@ -95,7 +95,8 @@ def with_variants(form: Format) -> Format:
         if known.startswith(symbols.spell(start) + ARGUMENTS)
     )
     shapes = [symbols.encode(shape).partition(ARGUMENTS)[0] + ARGUMENTS + end for shape in next(matching, ())]
-    others = [replace(own, shape=shape, between="; ") for shape in dict.fromkeys([own.shape, *shapes])]
+    between = own.between if own.several else "; "  # Llama 3 writes several calls, though its template cannot
+    others = [replace(own, shape=shape, between=between) for shape in dict.fromkeys([own.shape, *shapes])]
     openers = [
         other for each in form.text_openers for other in _OTHER_TEXT_OPENERS.get(symbols.spell(each), ())
     ]

@@ -148,3 +148,38 @@ def test_allowed_tools_narrow_the_calls_and_not_the_prompt(tiny_file):
     )
     assert reply.tool_calls == [ToolCall("rest", {})]
     assert reply.usage.prompt_tokens == len(model.chat_tokens(user("a"), tools))
+
+
+def test_a_part_with_further_keys_reaches_a_template_that_needs_them(with_template):
+    model = with_template(
+        "{% for m in messages %}{% if m.content is string or not m.content[0].target_lang %}"
+        "{{ raise_exception('it needs a language') }}{% endif %}"
+        "To {{ m.content[0].target_lang }}: {{ m.content[0].text }}{% endfor %}"
+    )
+    tokens = model.chat_tokens(user([{"type": "text", "text": "Hi", "target_lang": "de"}]))
+    assert model.detokenize(tokens) == "To de: Hi"
+
+
+def test_a_thought_that_a_template_takes_only_as_a_block(reply_to):
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }} {% if m.content is string %}{{ m.content }}"
+        "{% else %}{% for b in m.content.blocks %}{% if b.type == 'thoughts' %}<inner>{{ b.text }}</inner>"
+        "{% else %}{{ b.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+    )
+    reply = reply_to(source, "<inner>Hm.</inner>Yes.")
+    assert (reply.reasoning, reply.text) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize("vocabulary", ["control", "text"])
+def test_calls_with_nothing_between_them_after_an_empty_pair_of_markers(reply_to, vocabulary):
+    source = (
+        "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }} {% if m.tool_calls %}"
+        "<tool_call>{{ m.content }}</tool_call>{% for c in m.tool_calls %}"
+        '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}{% endfor %}'
+        "{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+    )
+    calls = "".join(f'{{"name": "save", "parameters": {{"body": "{body}"}}}}' for body in "ab")
+    reply = reply_to(source, f"<tool_call></tool_call>{calls}", vocabulary, tools=[SAVE])
+    assert (reply.text, [call.arguments for call in reply.tool_calls]) == ("", [{"body": "a"}, {"body": "b"}])
