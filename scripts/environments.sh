@@ -134,9 +134,12 @@ comparison_environment() {
     peer_environment && tuned_engine && llamapy_environment compare "$ENGINE_PREFIX" '[lm-eval,server]'
     "$ENVS/compare/bin/python" -m pip install --quiet torch==2.13.0 transformers==5.27.1 accelerate 'ray[data]' \
         hypothesis pytest pytest-asyncio pytest-timeout anthropic openai soundfile peft langchain-community \
-        llama-index-core haystack-ai instructor outlines dspy sentence-transformers ipykernel nbclient >&2
-    # Without their dependency on llama-cpp-python, for which llamapy stands in.
-    "$ENVS/compare/bin/python" -m pip install --quiet --no-deps llama-index-llms-llama-cpp llama-cpp-haystack >&2
+        llama-index-core haystack-ai instructor outlines dspy sentence-transformers ipykernel nbclient \
+        llm txtai kani lm-format-enforcer aiohttp duckdb duckdb-engine fastmcp langdetect litellm pdftext pg8000 \
+        'rerankers[api,flashrank]' sqlmodel-slim wtpsplit-lite >&2
+    # Without their dependency on llama-cpp-python, for which llamapy stands in, or RAGLite's on an old numpy.
+    "$ENVS/compare/bin/python" -m pip install --quiet --no-deps llama-index-llms-llama-cpp llama-cpp-haystack \
+        llm-gguf llm-llama-cpp llama-cpp-agent raglite >&2
     chat_templates compare
 }
 

@@ -28,7 +28,7 @@ def _number(value: object, is_bytes: bool) -> str:
     """Write a round number of bytes in its unit, and a very large limit as a power."""
     if not isinstance(value, int | float) or isinstance(value, bool):
         return repr(value)
-    named = (
+    named: dict[float, str] = (
         {2**30: "1 GiB", 2**50: "1 PiB"}
         if is_bytes
         else {-(2**63): "-2⁶³", 2**64 - 1: "2⁶⁴ - 1", 1e12: "10¹²"}

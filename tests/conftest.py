@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 from generated import mtp_models, tiny_models, tiny_projectors
@@ -243,3 +244,12 @@ def hub(tmp_path):
         yield hub
         hub.stopping.set()
         hub.shutdown()
+
+
+@pytest.fixture(scope="session")
+def peer_python():
+    """A Python that has llama-cpp-python."""
+    python = os.environ.get("LLAMAPY_TEST_PEER_PYTHON", "")
+    if not Path(python).is_file():
+        pytest.skip("LLAMAPY_TEST_PEER_PYTHON is not set")
+    return python

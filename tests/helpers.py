@@ -182,6 +182,20 @@ def assert_alike(first, second):
     assert statistic < len(pairs) + 4 * (2 * len(pairs)) ** 0.5
 
 
+def differences(found, expected, where=""):
+    """Compare plain data with the peer's, field by field."""
+    if isinstance(found, dict) and isinstance(expected, dict) and found.keys() == expected.keys():
+        return [each for key in found for each in differences(found[key], expected[key], f"{where}.{key}")]
+    if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
+        return [
+            each
+            for n, pair in enumerate(zip(found, expected, strict=True))
+            for each in differences(*pair, f"{where}.{n}")
+        ]
+    is_close = isinstance(found, float) and isinstance(expected, float) and abs(found - expected) < 0.02
+    return [] if is_close or found == expected else [f"{where}: {found!r}, but the peer has {expected!r}"]
+
+
 class Meter:
     """Hooks that record how many tokens each evaluation of a context had."""
 

@@ -1,18 +1,21 @@
 """llama-cpp-python's API, on llamapy. See docs/from-llama-cpp-python.md."""
 
 import sys as _sys
-from typing import NoReturn as _NoReturn
+from typing import Any as _Any
 
+from . import _imports, llama_cpp
 from . import llama_chat_format as llama_chat_format
 from . import llama_speculative as llama_speculative
 from . import llama_tokenizer as llama_tokenizer
+from ._logger import set_verbose as set_verbose
+from ._utils import suppress_stdout_stderr as suppress_stdout_stderr
 from .llama import *  # noqa: F403
 from .llama_cache import *  # noqa: F403
 from .llama_cpp import *  # noqa: F403
 from .llama_grammar import *  # noqa: F403
 from .llama_types import *  # noqa: F403
 
-__version__ = "0.3.38"  # of the API that this follows, which libraries check
+__version__ = _imports.VERSION
 
 
 def install() -> None:
@@ -28,8 +31,11 @@ def install() -> None:
     for name, module in list(_sys.modules.items()):
         if f"{name}.".startswith(f"{__name__}."):
             _sys.modules[name.removeprefix("llamapy.")] = module
+    if _imports.FINDER not in _sys.meta_path:
+        _sys.meta_path.insert(0, _imports.FINDER)
 
 
-def __getattr__(name: str) -> _NoReturn:
-    hint = "; the C API is llamapy.native" if name.startswith(("llama_", "ggml_")) else ""
-    raise AttributeError(f"llamapy.llama_cpp has no {name}{hint}")
+def __getattr__(name: str) -> _Any:
+    if name in _imports.REFUSED_MODULES:
+        raise AttributeError(_imports.refusal(name))
+    return llama_cpp.__getattr__(name)

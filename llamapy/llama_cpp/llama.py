@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from typing_extensions import Self
@@ -16,19 +17,39 @@ import llamapy
 from .._wire.generation import infill, scored_prompt
 from .._wire.refusal import Json
 from . import _hub
-from ._core import LlamaCore
-from ._opening import as_the_peers_errors
-from ._replies import ChatWriter, TextWriter
-from ._sampling import LogitsProcessor, LogitsProcessorList, Steering, StoppingCriteria, StoppingCriteriaList
-from ._state import LlamaState
-from .llama_cache import LlamaDiskCache
+from ._llama import options
+from ._llama.core import LlamaCore
+from ._llama.errors import as_the_peers_errors
+from ._llama.opened import Opened, Prompting
+from ._llama.reading import Reading
+from ._llama.sampling import (
+    LogitsProcessor,
+    LogitsProcessorList,
+    MinTokensLogitsProcessor,
+    Steering,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
+from ._llama.state import LlamaState, common_length
+from ._llama.writers import ChatWriter, TextWriter
+from .llama_cache import BaseLlamaCache, LlamaDiskCache, LlamaRAMCache, context_options_of
 from .llama_grammar import LlamaGrammar
+from .llama_speculative import LlamaDraftModel
+from .llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
 
 __all__ = [
+    "BaseLlamaCache",
+    "BaseLlamaTokenizer",
     "Llama",
+    "LlamaDiskCache",
+    "LlamaDraftModel",
+    "LlamaGrammar",
+    "LlamaRAMCache",
     "LlamaState",
+    "LlamaTokenizer",
     "LogitsProcessor",
     "LogitsProcessorList",
+    "MinTokensLogitsProcessor",
     "StoppingCriteria",
     "StoppingCriteriaList",
 ]
@@ -55,37 +76,57 @@ class Llama(LlamaCore):
         where = {"local_dir": local_dir, "cache_dir": cache_dir}
         return cls(_hub.download(repo_id, filename or "*.gguf", additional_files or (), **where), **kwargs)
 
-    def _options_for(self, given: Mapping[str, Any]) -> Json:
-        asked = given["max_tokens"]
-        options = self._generation_options(given, Steering(given, self._model.vocab))
-        return options | {
-            "max_tokens": None if asked is None or asked <= 0 else asked,
-            "max_length": self.n_ctx(),
-        }
-
-    def _start(self, prompt: llamapy.Prompt, options: Json) -> llamapy.Stream:
+    def _start(
+        self,
+        opened: Opened,
+        prompt: llamapy.Prompt,
+        tokens: Callable[[], list[int]],
+        given: Json,
+        **others: Any,
+    ) -> Reading:
         """Start a reply. Raises `ValueError` if the prompt leaves it no room."""
+        steering, asked, n_top = Steering(given), given["max_tokens"], given["logprobs"]
+        others |= self._generation_options(given, steering) | {
+            "max_tokens": math.ceil(asked) if asked is not None and 0 < asked < self.n_ctx() else None,
+            "max_length": self.n_ctx(),
+            "logprobs": None if n_top is None else int(n_top),
+        }
+        self._load_from_cache(tokens)
         try:
-            stream = self._state.context.stream(prompt, **options)
+            stream = opened.context().stream(prompt, **others)
             if (n_tokens := stream.usage.prompt_tokens) < self.n_ctx():
-                return stream
+                return Reading(
+                    stream, steering, opened.model.vocab, functools.partial(self._end, opened, tokens)
+                )
         except llamapy.ContextFullError as error:
             n_tokens = error.n_tokens or self.n_ctx()
         raise ValueError(f"Requested tokens ({n_tokens}) exceed context window of {self.n_ctx()}")
 
-    def _chunks(self, stream: llamapy.Stream, prompt: Callable[[], list[int]]) -> Iterator[llamapy.Chunk]:
-        """Read a reply, and note what was evaluated. That lacks its last token, unless the model ended it."""
-        with as_the_peers_errors(), stream:
-            yield from stream
-            reply = stream.completion
-            is_whole = reply.finish_reason != "length" and reply.stop_string is None
-            self._state.note(prompt, reply.tokens if is_whole else reply.tokens[:-1])
-            if isinstance(self.cache, LlamaDiskCache):
-                self._state.context.flush()
+    def _load_from_cache(self, prompt: Callable[[], list[int]]) -> None:
+        cache = self.cache
+        if cache is None or (context_options_of(cache) and not cache.cache_size):
+            return
+        tokens = prompt()
+        with suppress(KeyError):
+            state = cache[tokens]
+            if common_length(state.input_ids[: state.n_tokens], tokens) > common_length(
+                self._state.tokens, tokens
+            ):
+                self._state.load(state)
 
-    def _whole(self, stream: llamapy.Stream, prompt: Callable[[], list[int]]) -> llamapy.Completion:
-        deque(self._chunks(stream, prompt), maxlen=0)
-        return stream.completion
+    def _end(self, opened: Opened, prompt: Callable[[], list[int]], reply: llamapy.Completion) -> None:
+        """Note what was evaluated. That lacks the reply's last token, unless the model ended it."""
+        is_whole = reply.finish_reason != "length" and reply.stop_string is None
+        evaluated, cache = reply.tokens if is_whole else reply.tokens[:-1], self.cache
+        if cache is None or context_options_of(cache):
+            self._state.note(prompt, evaluated)
+            if isinstance(cache, LlamaDiskCache):
+                opened.context().flush()
+            return
+        with self._state.lock:
+            self._state.note(prompt, evaluated)
+            if tokens := self._state.tokens:
+                cache[tokens + reply.tokens[len(evaluated) :]] = self.save_state()
 
     def create_completion(
         self,
@@ -119,33 +160,39 @@ class Llama(LlamaCore):
 
         `max_tokens` of -1 is no limit.
         """
-        given, vocab = dict(locals()), self._model.vocab
+        given, opened = dict(locals()), self._opened()
+        vocab, echoes = opened.model.vocab, echo and not stream
         with as_the_peers_errors():
-            tokens = self._prompt_tokens(prompt, suffix)
-            reply = self._start(tokens, self._options_for(given) | {"logprobs": logprobs})
-            text = prompt if isinstance(prompt, str) else self._model.detokenize(tokens)
-            echoes = echo and not stream
+            tokens = self._prompt_tokens(opened.model, prompt, suffix)
+            reply = self._start(opened, tokens, tokens.copy, given)
+            text = prompt if isinstance(prompt, str) else opened.model.detokenize(tokens)
             writer = TextWriter(
                 model or self.model_path, vocab, logprobs is not None, 0 if echoes else len(text)
             )
             if stream:
-                return writer.chunks(self._chunks(reply, tokens.copy))
+                return writer.chunks(reply.chunks())
             scored = []
             if echoes and logprobs is not None:
-                score = self._state.context.score(tokens, top=logprobs) if len(tokens) > 1 else None
+                score = opened.context().score(tokens, top=int(logprobs)) if len(tokens) > 1 else None
                 scored = scored_prompt(vocab, tokens, score)[tokens[0] == vocab.bos :]
-            return writer.whole(self._whole(reply, tokens.copy), text if echo else "", scored)
+            return writer.whole(reply.whole(), text if echo else "", scored)
 
-    __call__ = create_completion
+    @functools.wraps(create_completion, assigned=["__doc__"])
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.create_completion(*args, **kwargs)  # which a subclass may have replaced
 
-    def _prompt_tokens(self, prompt: str | list[int], suffix: str | None) -> list[int]:
+    def _prompt_tokens(self, model: llamapy.Model, prompt: str | list[int], suffix: str | None) -> list[int]:
         if not isinstance(prompt, str):
             if suffix:
                 raise ValueError("suffix needs a prompt of text")
             return [int(token) for token in prompt] or [self.token_bos()]
-        if suffix:
-            return infill(self._model, prompt, suffix)
-        return self._model.tokenize(prompt) or [self.token_bos()]
+        if not suffix:
+            return list(self.tokenize(prompt.encode(), True, True)) or [self.token_bos()]
+        tokens = infill(model, prompt, suffix)
+        if not self.spm_infill:
+            return tokens
+        start, middle = (tokens.index(each or 0) for each in (model.vocab.fim_pre, model.vocab.fim_suf))
+        return [*tokens[:start], *tokens[middle:-1], *tokens[start:middle], tokens[-1]]
 
     def create_chat_completion(
         self,
@@ -179,22 +226,29 @@ class Llama(LlamaCore):
         top_logprobs: int | None = None,
     ) -> Any:
         """Return a `CreateChatCompletionResponse`, or with `stream` an iterator of chunks."""
-        given, chat = dict(locals()), list(map(_with_tool_calls, messages))
-        offered = tools or functions or None
+        given = {name: value for name, value in locals().items() if name != "self"}
+        return self._handler()(llama=self, **given | {"stop": [] if stop is None else stop})
+
+    def _complete_chat(self, prompting: Prompting, given: Json, variables: Json) -> Any:
+        """Answer for a `TemplateHandler`."""
+        opened, chat = self._opened(prompting), list(map(_with_tool_calls, given["messages"]))
+        offered, choice = (
+            given["tools"] or given["functions"] or None,
+            given["tool_choice"] or given["function_call"],
+        )
+        others: Json = {"template_vars": variables or None}
+        tokens = functools.partial(opened.model.chat_tokens, chat, offered, **others)
+        if offered:
+            others |= {"tools": offered, "tool_choice": choice or "auto"}
+            given = given | {"grammar": None if isinstance(choice, dict) else given["grammar"]}
         with as_the_peers_errors():
-            options: Json = self._options_for(given) | {"logprobs": (top_logprobs or 0) if logprobs else None}
-            options["stop"] = options["stop"] + list(self._format.stop)
-            if offered:
-                options |= {"tools": offered, "tool_choice": tool_choice or function_call or "auto"}
-            if response_format and response_format.get("type") != "text":
-                options = {name: options[name] for name in options if name != "grammar"} | {
-                    "schema": response_format
-                }
-            writer = ChatWriter(model or self.model_path, self._model.vocab, bool(logprobs))
-            reply, tokens = self._start(chat, options), partial(self._model.chat_tokens, chat, offered)
-            if stream:
-                return writer.chunks(self._chunks(reply, tokens))
-            return writer.whole(self._whole(reply, tokens))
+            reply = self._start(opened, chat, tokens, given, **others)
+            writer = ChatWriter(
+                given["model"] or self.model_path, opened.model.vocab, given["logprobs"] is not None
+            )
+            if given["stream"]:
+                return writer.chunks(reply.chunks(), is_forced=bool(offered) and isinstance(choice, dict))
+            return writer.whole(reply.whole())
 
     def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
         """Complete a chat, and return the objects of the `openai` package."""
@@ -215,13 +269,19 @@ class Llama(LlamaCore):
         return_count: bool = False,
     ) -> Any:
         """Return a vector for each text, or if the model does not pool, one for each of its tokens."""
-        if not (embedder := self._embedder):
+        if not self.context_params.embeddings:
             raise RuntimeError("Llama model must be created with embedding=True to call this method")
-        texts = [input] if isinstance(input, str) else list(input)
+        texts, opened = [input] if isinstance(input, str) else list(input), self._opened()
         with as_the_peers_errors():
-            rows = embedder.embed(texts, normalize=bool(normalize), truncate=bool(truncate)).tolist()
+            longest = int(min(self.n_ctx(), self.n_batch))
+            embedder = opened.embedder(
+                options.embedder_options(opened.model, self._given, self._context_options, longest)
+            )
+            rows = embedder.embed(
+                texts, normalize=bool(normalize), prompt="", truncate=bool(truncate)
+            ).tolist()
             counts = (
-                embedder.count_tokens(texts, truncate=bool(truncate))
+                embedder.count_tokens(texts, prompt="", truncate=bool(truncate))
                 if return_count or embedder.pooling == "none"
                 else []
             )

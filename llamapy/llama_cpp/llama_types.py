@@ -60,10 +60,15 @@ class ChatCompletionRequestMessage(TypedDict, total=False):
     function_call: ChatCompletionResponseFunctionCall
 
 
+class ChatCompletionRequestMessageContentPartImageImageUrl(TypedDict):
+    url: str
+    detail: NotRequired[str]
+
+
 class ChatCompletionRequestMessageContentPart(TypedDict, total=False):
     type: Literal["text", "image_url"]
     text: str
-    image_url: str | dict[str, str]
+    image_url: str | ChatCompletionRequestMessageContentPartImageImageUrl
 
 
 class ChatCompletionTopLogprobToken(TypedDict):
@@ -124,6 +129,10 @@ class ChatCompletionFunction(TypedDict):
     parameters: dict[str, Any]
 
 
+class ChatCompletionFunctionCallOption(TypedDict):
+    name: str
+
+
 class ChatCompletionTool(TypedDict):
     type: Literal["function"]
     function: ChatCompletionFunction
@@ -169,6 +178,13 @@ ChatCompletionChunkDelta = ChatCompletionStreamResponseDelta
 ChatCompletionChunkDeltaEmpty = ChatCompletionStreamResponseDeltaEmpty = ChatCompletionStreamResponseDelta
 ChatCompletionMessageToolCalls = list[ChatCompletionMessageToolCall]
 ChatCompletionFunctionParameters = ChatCompletionNamedToolChoice = dict[str, Any]
+ChatCompletionMessageToolCallChunkFunction = ChatCompletionResponseFunctionCall
+ChatCompletionStreamResponseDeltaFunctionCall = ChatCompletionResponseFunctionCall
+ChatCompletionRequestAssistantMessageFunctionCall = ChatCompletionResponseFunctionCall
+ChatCompletionRequestFunctionCallOption = ChatCompletionNamedToolChoiceFunction = (
+    ChatCompletionFunctionCallOption
+)
+ChatCompletionResponseFunction = ChatCompletionFunction
 EmbeddingData = Embedding
 
 __all__ = [

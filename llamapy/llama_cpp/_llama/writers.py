@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 
 import llamapy
 
-from .._wire.base import chat_logprobs
-from .._wire.chat import function_call
-from .._wire.completions import Offsets, text_logprobs
-from .._wire.generation import Piece, ScoredToken, piece_of
-from .._wire.refusal import Json
+from ..._wire.base import chat_logprobs
+from ..._wire.chat import function_call
+from ..._wire.completions import Offsets, text_logprobs
+from ..._wire.generation import Piece, ScoredToken, piece_of
+from ..._wire.refusal import Json
+from .._chat.conversions import NO_DELTA
 
 
 def _as_chunk(reply: llamapy.Completion) -> llamapy.Chunk:
@@ -61,10 +62,10 @@ class TextWriter(_Writer):
 
     def chunks(self, stream: Iterable[llamapy.Chunk]) -> Iterator[Json]:
         for chunk in stream:
-            if chunk.text or chunk.logprobs:
-                yield self._result("text_completion", self._choice(chunk.text, self._piece(chunk).tokens))
             if chunk.finish_reason:
                 yield self._result("text_completion", {"text": ""}, chunk.finish_reason)
+            else:
+                yield self._result("text_completion", self._choice(chunk.text, self._piece(chunk).tokens))
 
 
 class ChatWriter(_Writer):
@@ -86,22 +87,26 @@ class ChatWriter(_Writer):
         choice = {"message": message, "logprobs": self._logprobs(self._piece(_as_chunk(reply)))}
         return self._result("chat.completion", choice, reply.finish_reason, reply.usage)
 
-    def chunks(self, stream: Iterable[llamapy.Chunk]) -> Iterator[Json]:
-        kind = "chat.completion.chunk"
-        yield self._result(kind, {"delta": {"role": "assistant"}})
+    def chunks(self, stream: Iterable[llamapy.Chunk], is_forced: bool) -> Iterator[Json]:
+        """If a call `is_forced` by name, each delta has every key, and repeats the call's id and name."""
+        kind, empty = "chat.completion.chunk", NO_DELTA if is_forced else {}
+        head: Json = {}
+        yield self._result(kind, {"delta": empty | {"role": "assistant"}})
         for chunk in stream:
+            if chunk.finish_reason:
+                yield self._result(kind, {"delta": dict(empty)}, chunk.finish_reason)
+                continue
             piece = self._piece(chunk)
             calls = list(map(function_call, piece.calls))
-            first = next((call["function"] for call in calls if call["index"] == 0), None)
+            for call in calls if is_forced else ():
+                head = call if "id" in call else head
+                call |= head | {"function": head["function"] | call["function"]}
+            first = next((dict(call["function"]) for call in calls if call["index"] == 0), None)
             parts = {
                 "content": piece.text,
                 "reasoning_content": piece.reasoning,
                 "tool_calls": calls,
                 "function_call": first,
             }
-            if (delta := {key: value for key, value in parts.items() if value}) or piece.tokens:
-                yield self._result(
-                    kind, {"delta": delta or {"content": ""}, "logprobs": self._logprobs(piece)}
-                )
-            if chunk.finish_reason:
-                yield self._result(kind, {"delta": {}}, chunk.finish_reason)
+            delta = {key: value for key, value in parts.items() if value} or {"content": ""}
+            yield self._result(kind, {"delta": empty | delta, "logprobs": self._logprobs(piece)})

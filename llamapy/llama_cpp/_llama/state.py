@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import llamapy
+
+from .opened import Opened
+
+
+def common_length(a: Iterable[int], b: Iterable[int]) -> int:
+    """Count the tokens with which both start."""
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
 
 
 @dataclass
@@ -33,12 +41,17 @@ class LlamaState:
 class Evaluated:
     """A completion only notes its tokens. The sequence catches up, from the cache, when it is next needed."""
 
-    def __init__(self, context: llamapy.Context) -> None:
-        self.context, self.lock = context, threading.RLock()
+    def __init__(self, opened: Opened) -> None:
+        self.opened, self.lock = opened, threading.RLock()
         self._noting = threading.RLock()  # not `lock`, which is held while a processor may read the tokens
         self._tokens: list[int] = []
         self._prompt: Callable[[], list[int]] | None = None  # it comes before those, and is not yet tokenized
-        self._sequence = context.sequence()
+        self._sequence: llamapy.Sequence | None = None
+
+    def move_to(self, opened: Opened) -> None:
+        """Go on in another context. Requests that are under way keep the one that they began in."""
+        with self.lock:
+            self.opened, self._sequence = opened, None
 
     def note(self, prompt: Callable[[], list[int]], reply: list[int]) -> None:
         """Take a completion's tokens. Few programs read them, so a chat is not rendered again until then."""
@@ -61,9 +74,9 @@ class Evaluated:
 
     def sequence(self) -> llamapy.Sequence:
         with self.lock:
-            tokens, held = self.tokens, self._sequence.tokens
-            if held != tokens[: len(held)]:
-                self._sequence, held = self.context.sequence(), []
+            tokens, held = self.tokens, [] if self._sequence is None else self._sequence.tokens
+            if self._sequence is None or held != tokens[: len(held)]:
+                self._sequence, held = self.opened.context().sequence(), []
             return self._sequence.feed(tokens[len(held) :]) if len(tokens) > len(held) else self._sequence
 
     def logits_at(self, position: int) -> NDArray[np.float32]:
@@ -71,7 +84,7 @@ class Evaluated:
         with self.lock:
             if position == len(self.tokens) - 1:
                 return self.sequence().logits
-            with self.context.sequence() as part:
+            with self.opened.context().sequence() as part:
                 return part.feed(self.tokens[: position + 1]).logits
 
     def save(self, seed: int) -> LlamaState:
@@ -81,7 +94,7 @@ class Evaluated:
             scores = (
                 sequence.logits[None]
                 if len(sequence)
-                else np.empty((0, self.context.model.n_vocab), np.float32)
+                else np.empty((0, self.opened.model.n_vocab), np.float32)
             )
             data = file.read_bytes()
             return LlamaState(
@@ -97,9 +110,9 @@ class Evaluated:
             (file := Path(folder, "state")).write_bytes(state.llama_state)
             tokens = [int(token) for token in state.input_ids[: state.n_tokens]]
             try:
-                self._sequence = self.context.load(file)
+                self._sequence = self.opened.context().load(file)
             except llamapy.StateError:
-                self._sequence = self.context.sequence().feed(tokens)
+                self._sequence = self.opened.context().sequence().feed(tokens)
             self.tokens = tokens
 
 

@@ -1,0 +1,1 @@
+"""Chat handlers, which turn messages into a reply, and the formats that they use."""

@@ -1,0 +1,1 @@
+"""Grammars as GBNF text, for programs that read or join them."""
