@@ -1,5 +1,6 @@
 """The manual's samples run, its links lead somewhere, and it covers the public names."""
 
+import importlib.metadata
 import os
 import re
 import shlex
@@ -16,10 +17,11 @@ from serving import Server
 import llamapy
 
 PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+RECIPES = "## Libraries that need no adapter"  # scripts/compare has those libraries, and runs what follows
 SAMPLES = {
-    page.name: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text)) for page, text in PAGES.items()
+    page.name: "".join(re.findall(r"(?ms)^```python\n(.*?)^```", text.partition(RECIPES)[0]))
+    for page, text in PAGES.items()
 }
-SAMPLES["recipes.md"] = ""  # scripts/compare has their libraries, and runs them
 COMMANDS = {
     page.name: re.findall(
         r"(?m)^(?:llamapy|cat|curl|python) .*", "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", text))
@@ -81,14 +83,19 @@ def test_the_samples_type_check(tmp_path):
     run(sys.executable, "-m", "mypy", *tmp_path.glob("*.py"), cwd=ROOT)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         file = (page.parent / target).resolve() if target else page
         assert file.exists()
         assert not anchor or re.search(
-            rf"(?im)^#+ {anchor.replace('-', '.')}$", re.sub("[`']", "", PAGES[file])
+            rf"(?im)^#+ {anchor.replace('-', '.')}$", re.sub("[`'.]", "", PAGES[file])
         )
+
+
+def test_the_changelog_starts_with_this_version():
+    versions = re.findall(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text("utf-8"))
+    assert versions[0] == llamapy.__version__ == importlib.metadata.version("llamapy")
 
 
 def test_the_options_page_is_not_stale():

@@ -1,4 +1,4 @@
-"""Imports point downward only (docs/architecture.md), and the public names are the ones promised."""
+"""Imports point downward only (docs/contributing.md), and the public names are the ones promised."""
 
 import ast
 import graphlib

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from .._safe.batch import BatchedContext, Segment
 from .._safe.context import ContextHandle
 from .._safe.tokenizer.token_types import TokenTypes
+from .._util.options import INT32_MAX
 from .loop import Loop
 from .outputs import Output
 
@@ -32,7 +33,7 @@ class EmbedRequest:
     """Texts as tokens. In pairs for a cross-encoder, each document starts at `document_start`."""
 
     texts: list[list[int]]
-    document_start: int = 0
+    document_start: int = INT32_MAX
     per_token: bool = False  # each token has a vector, and not each text
     mean_from: int | None = None  # the first token of a mean that the engine cannot take
 

@@ -106,7 +106,7 @@ class DeviceHandle:
 
     @property
     def turn(self) -> Turn:
-        """What a context on this device must have to itself. docs/devices.md gives each backend's reason."""
+        """What a context on this device must have to itself. docs/contributing.md gives the reasons."""
         if self.endpoint:
             return worker_turn(self.endpoint)
         backend = self._backend

@@ -32,7 +32,7 @@ class Fact:
         if self in _reworded():
             raise LoadError(
                 f"this llama.cpp has reworded the log line that tells {self.meaning}. "
-                "Install llamapy with its pinned engine, or see docs/updating-the-engine.md."
+                "Install llamapy with its pinned engine, or see docs/contributing.md."
             )
 
     def read(self, lines: Iterable[Line]) -> list[re.Match[str]]:

@@ -89,8 +89,9 @@ class Llama(LlamaCore):
         others |= self._generation_options(given, steering) | {
             "max_tokens": math.ceil(asked) if asked is not None and 0 < asked < self.n_ctx() else None,
             "max_length": self.n_ctx(),
-            "logprobs": None if n_top is None else int(n_top),
         }
+        if n_top is not None:
+            others["logprobs"] = int(n_top)
         self._load_from_cache(tokens)
         try:
             stream = opened.context().stream(prompt, **others)

@@ -207,7 +207,7 @@ def test_an_empty_sequence_round_trips(context, tmp_path):
 
 def test_the_format_is_as_documented(model, tmp_path):
     """Version 1, built here byte by byte, with a fingerprint that must never change for these weights."""
-    assert "LLAMAPYS" in (ROOT / "docs/sequences.md").read_text("utf-8")
+    assert "LLAMAPYS" in (ROOT / "docs/contributing.md").read_text("utf-8")
     digest = hashlib.sha256()
     for tensor in sorted(gguf.GGUFReader(model.path).tensors, key=lambda tensor: tensor.name):
         data = tensor.data.tobytes()

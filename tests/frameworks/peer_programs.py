@@ -380,6 +380,7 @@ def processors_and_criteria(s):
         call(),
         list(call(stream=True, stop="Paris is the x")),
         call(grammar=s.api.LlamaGrammar.from_string("root ::= [a-z ]{200}")),
+        call(grammar=s.api.LlamaGrammar.from_string('root ::= "0123456789"')),
         s.llm(PROMPT, temperature=0, logits_processor=least)["usage"],
     ]
 

@@ -78,7 +78,7 @@ def test_instructor(smol):
 
 
 RECIPES = re.findall(
-    r"(?s)\n## ([^\n]+)\n.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8")
+    r"(?s)\n### ([^\n]+)\n.*?```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text("utf-8")
 )
 
 

@@ -1,4 +1,4 @@
-"""The file of a saved sequence. docs/sequences.md describes the format."""
+"""The file of a saved sequence. docs/contributing.md describes the format."""
 
 from __future__ import annotations
 

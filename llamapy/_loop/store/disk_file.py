@@ -1,4 +1,4 @@
-"""The file of one conversation in `cache_dir`. docs/memory.md describes the format.
+"""The file of one conversation in `cache_dir`. docs/contributing.md describes the format.
 
 It is only a cache, so a file that cannot be read is passed over, and never migrated.
 """

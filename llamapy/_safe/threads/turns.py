@@ -3,7 +3,7 @@
 Each thread that wants a turn adds a ticket to one queue, and waits for the earlier tickets that need any of
 the same things. So turns are first come, first served, and a model over several devices gets them all at
 once. The queue has no mutex, since each change to it is one operation on a list, and so a finalizer can use
-it too. docs/devices.md says what each backend shares.
+it too. docs/contributing.md says what each backend shares.
 """
 
 from __future__ import annotations

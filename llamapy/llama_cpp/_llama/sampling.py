@@ -95,7 +95,8 @@ def options_of(given: Mapping[str, Any], steering: Steering) -> dict[str, Any]:
     if biases := given.get("logit_bias"):
         options["logit_bias"] = {int(token): float(bias) for token, bias in biases.items()}
     if given["grammar"]:
-        options |= given["grammar"].options
+        # With log-probabilities, no token is forced, so a processor sees every one.
+        options |= given["grammar"].options | {"logprobs": 0 if steering.is_needed else None}
     options |= {
         "stop": stops_of(given.get("stop")),
         "logits_processor": steering if steering.is_needed else None,
