@@ -45,6 +45,11 @@ class Handler(BaseHTTPRequestHandler):
         elif re.fullmatch("/api/models/us/model(/revision/main)?", path):
             siblings = [{"rfilename": name} for name in files]
             self.answer(200, json.dumps({"id": "us/model", "siblings": siblings}).encode())
+        elif path == "/api/models/us/model/tree/main":
+            entries = [
+                {"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files
+            ]
+            self.answer(200, json.dumps(entries).encode())
         elif (
             name in files
             and self.server.knows_ranges

@@ -30,12 +30,14 @@ from ._llama.sampling import (
     StoppingCriteria,
     StoppingCriteriaList,
 )
-from ._llama.state import LlamaState, common_length
+from ._llama.state import common_length
 from ._llama.writers import ChatWriter, TextWriter
+from ._state import LlamaState
 from .llama_cache import BaseLlamaCache, LlamaDiskCache, LlamaRAMCache, context_options_of
 from .llama_grammar import LlamaGrammar
 from .llama_speculative import LlamaDraftModel
 from .llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
+from .llama_types import *  # noqa: F403 - programs import these from here too
 
 __all__ = [
     "BaseLlamaCache",
@@ -53,6 +55,16 @@ __all__ = [
     "StoppingCriteria",
     "StoppingCriteriaList",
 ]
+
+_OF_A_MESSAGE = (
+    "role",
+    "content",
+    "name",
+    "reasoning_content",
+    "tool_calls",
+    "tool_call_id",
+    "function_call",
+)
 
 
 class Llama(LlamaCore):
@@ -232,7 +244,8 @@ class Llama(LlamaCore):
 
     def _complete_chat(self, prompting: Prompting, given: Json, variables: Json) -> Any:
         """Answer for a `TemplateHandler`."""
-        opened, chat = self._opened(prompting), list(map(_with_tool_calls, given["messages"]))
+        opened = self._opened(prompting)
+        chat = [_message_for(opened.model.chat_template or "", each) for each in given["messages"]]
         offered, choice = (
             given["tools"] or given["functions"] or None,
             given["tool_choice"] or given["function_call"],
@@ -300,9 +313,9 @@ class Llama(LlamaCore):
         return {"object": "list", "data": data, "model": model or self.model_path, "usage": usage}
 
 
-def _with_tool_calls(message: Mapping[str, Any]) -> Json:
-    """Put the forms that came before tools into today's."""
-    found = {key: value for key, value in message.items() if key != "function_call"}
-    if message.get("function_call") and not message.get("tool_calls"):
-        found["tool_calls"] = [{"type": "function", "function": message["function_call"]}]
+def _message_for(template: str, message: Mapping[str, Any]) -> Json:
+    """Put the forms that came before tools into today's, and leave out a program's own notes."""
+    found = {key: value for key, value in message.items() if key in _OF_A_MESSAGE or key in template}
+    if (call := found.pop("function_call", None)) and not message.get("tool_calls"):
+        found["tool_calls"] = [{"type": "function", "function": call}]
     return found | ({"role": "tool"} if message.get("role") == "function" else {})

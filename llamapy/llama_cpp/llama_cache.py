@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from .._util.atomic import atomic
-from ._llama.state import LlamaState, common_length
+from ._llama.state import common_length
+from ._state import LlamaState
 
 __all__ = ["BaseLlamaCache", "LlamaCache", "LlamaDiskCache", "LlamaRAMCache"]
 

@@ -224,6 +224,7 @@ def chats(s):
     return [
         s.llm.create_chat_completion(CHAT, temperature=0, max_tokens=12),
         list(stream),
+        s.llm.create_chat_completion([CHAT[1] | {"sources": [object()]}], temperature=0, max_tokens=2),
         *(
             s.open(chat_format=name).create_chat_completion(CHAT[1:], temperature=0, max_tokens=6)
             for name in ("chatml", "llama-2", "zephyr", "chatml-function-calling")

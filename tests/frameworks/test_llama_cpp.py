@@ -81,6 +81,14 @@ def test_filling_in_the_middle(tiny_file, spm_infill, expected):
     assert llm.detokenize(llm.input_ids, special=True).decode() == expected.format(*markers)
 
 
+def test_a_character_that_the_limit_cuts_is_left_out(tiny_file):
+    llm = Llama(str(tiny_file(script=(b"a", b"\xf0\x9f", b"\xa6\x99"))))
+    for count, expected in [(2, ["a", ""]), (3, ["a", "🦙", ""])]:
+        call = functools.partial(llm, [5], temperature=0, max_tokens=count)
+        assert [chunk["choices"][0]["text"] for chunk in call(stream=True)] == expected
+        assert call()["choices"][0]["text"] == "".join(expected)
+
+
 def test_a_mistake_is_named(path):
     with pytest.raises(ValueError, match="type_k"):
         Llama(str(path), type_k=99)
@@ -173,7 +181,7 @@ def test_a_vision_handler_names_a_projector(seeing_files, name):
     llm = Llama(str(path), chat_handler=handler)
     chat, context = shown(noise(), "What?"), llamapy.Model(path, mmproj=projector).context()
     reply = llm.create_chat_completion(chat, temperature=0, max_tokens=8)["choices"][0]["message"]["content"]
-    assert reply == context.generate(chat, temperature=0, max_tokens=8).text
+    assert reply == context.generate(chat, temperature=0, max_tokens=8).text.removesuffix("\ufffd")
 
 
 def test_a_vision_handlers_subclass_brings_a_template_and_loads_images(seeing_files, tmp_path):
@@ -245,6 +253,11 @@ def test_states_in_a_disk_cache_outlive_it(path, tmp_path):
     llm.n_tokens = 2
     cache[[9]] = llm.save_state()
     assert list(cache.cache) == [(9,)]
+
+
+@pytest.mark.parametrize("module", ["llamapy.llama_cpp._state", "llamapy.llama_cpp.llama"])
+def test_a_state_is_where_earlier_pickles_and_the_peers_look_for_it(module):
+    assert pickle.loads(f"c{module}\nLlamaState\n.".encode()) is llama_cpp.LlamaState
 
 
 def test_tokens_can_be_restored_through_the_attributes(path):

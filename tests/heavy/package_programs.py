@@ -4,9 +4,9 @@ python package_programs.py NAME PEERS_SITE_PACKAGES|llamapy CHAT_MODEL EMBEDDING
 """
 
 import asyncio
+import enum
 import json
 import sys
-from typing import Literal
 
 import pydantic
 
@@ -14,10 +14,15 @@ ASK = "What is the capital of France?"
 TEXTS = ["Llamas live in the Andes.", "Paris is the capital of France.", "Bread needs yeast."]
 
 
+class Name(enum.Enum):
+    PARIS = "Paris"
+    LIMA = "Lima"
+
+
 class City(pydantic.BaseModel):
     """A city."""
 
-    name: Literal["Paris", "Lima"]
+    name: Name
 
 
 def greedily(llama_cpp):
@@ -47,13 +52,13 @@ def llm_gguf(chat, embedding):
     import llm
 
     greedily(llama_cpp)
-    llm_command("gguf", "register-model", chat, "--alias", "smol")
-    llm_command("gguf", "register-embed-model", embedding, "--alias", "mini")
-    talk = llm.get_model("smol").conversation()
+    llm_command("gguf", "register-model", "smol", chat)
+    llm_command("gguf", "register-embed-model", "mini", embedding)
+    talk = llm.get_model("gguf/smol").conversation()
     return [
         list(talk.prompt(ASK)),
         talk.prompt("And of Peru?").text(),
-        llm.get_embedding_model("mini").embed(ASK),
+        llm.get_embedding_model("gguf/mini").embed(ASK),
     ]
 
 
@@ -62,7 +67,11 @@ def llm_llama_cpp(chat, _embedding):
     import llm
 
     greedily(llama_cpp)
-    return list(llm.get_model("gguf").prompt("The capital of France is", path=chat, verbose=True))
+    llm_command("llama-cpp", "add-model", chat, "--alias", "smol", "--llama2-chat")
+    return [
+        list(llm.get_model("gguf").prompt("The capital of France is", path=chat)),
+        llm.get_model("smol").prompt(ASK).text(),
+    ]
 
 
 def txtai(chat, embedding):
@@ -147,7 +156,7 @@ def llama_cpp_agent(chat, _embedding):
     from llama_cpp_agent.llm_output_settings import LlmStructuredOutputSettings, LlmStructuredOutputType
     from llama_cpp_agent.providers import LlamaCppPythonProvider
 
-    def visit(city: City) -> str:
+    def visit(city: Name) -> str:
         """Visit a city.
 
         Args:

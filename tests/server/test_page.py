@@ -87,6 +87,8 @@ class Page:
         return red > 1.5 * green
 
     def photograph(self, name):
+        page = "document.documentElement"
+        assert self.browser.execute_script(f"return {page}.scrollWidth <= {page}.clientWidth")
         if folder := os.environ.get("LLAMAPY_TEST_SCREENSHOTS"):
             self.browser.save_screenshot(str(Path(folder, f"{name}-{self.width}.png")))
 

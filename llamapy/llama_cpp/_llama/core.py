@@ -19,6 +19,7 @@ from ... import native
 from ..._util import host
 from .._chat.handlers import TemplateHandler
 from .._chat.registry import Handler, LlamaChatCompletionHandlerRegistry, get_chat_completion_handler
+from .._state import LlamaState
 from ..llama_cache import BaseLlamaCache, context_options_of
 from ..llama_cpp import RawPointer
 from ..llama_grammar import LlamaGrammar
@@ -28,7 +29,7 @@ from .errors import as_the_peers_errors
 from .opened import Opened, Prompting, shared_weights
 from .private import LlamaContext, LlamaModel
 from .sampling import LogitsProcessorList, Steering, StoppingCriteriaList, options_of
-from .state import Evaluated, LlamaState, Scores, common_length
+from .state import Evaluated, Scores, common_length
 
 _NO_SEED = (None, -1, native.LLAMA_DEFAULT_SEED)
 _TEMPLATES = "tokenizer.chat_template"

@@ -46,7 +46,8 @@ def model_options(given: Given) -> dict[str, Any]:
 
 
 def _placement(given: Given) -> dict[str, Any]:
-    n_layers, shares = int(given["n_gpu_layers"] or 0), list(given["tensor_split"] or ())
+    n_layers = int(given["n_gpu_layers"] or 0)
+    shares = [] if given["tensor_split"] is None else list(given["tensor_split"])
     if n_layers and not llama_supports_gpu_offload() and (n_layers > 0 or any(shares)):
         reason = llamapy.engine().unused_gpu or "there is no GPU"
         warnings.warn(f"n_gpu_layers={n_layers} has no effect, and the CPU is used: {reason}", stacklevel=4)

@@ -19,6 +19,10 @@ def _joined(text: str, parts: list[llamapy.Chunk]) -> llamapy.Chunk:
     return llamapy.Chunk(text, tokens, "", [each for part in parts for each in part.logprobs or ()], [], None)
 
 
+def _whole_characters(text: str, reason: str | None) -> str:
+    return text.removesuffix("\ufffd") if reason == "length" else text
+
+
 class _Splitter:
     """Cuts text where its tokens end. A step can bring several tokens, and their text can come later."""
 
@@ -39,7 +43,7 @@ class _Splitter:
 
     def add(self, chunk: llamapy.Chunk) -> Iterator[llamapy.Chunk]:
         self._note(chunk, len(chunk.tokens))
-        self._text += chunk.text
+        self._text += _whole_characters(chunk.text, chunk.finish_reason)
         is_text = not (chunk.reasoning or chunk.tool_call_deltas)
         while is_text and self._parts and self._text.startswith(self._parts[0].text):
             self._text = self._text.removeprefix(self._parts[0].text)
@@ -90,8 +94,8 @@ class Reading:
             return replace(self._kept(), text=text)
         with as_the_peers_errors(), self._stream:
             deque(self._stream, maxlen=0)
-            self._on_end(self._stream.completion)
-            return self._stream.completion
+            self._on_end(reply := self._stream.completion)
+            return replace(reply, text=_whole_characters(reply.text, reply.finish_reason))
 
     def _kept(self) -> llamapy.Completion:
         reply, count = self._stream.completion, self._steering.n_kept

@@ -6,7 +6,6 @@ import itertools
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +14,13 @@ from numpy.typing import NDArray
 
 import llamapy
 
+from .._state import LlamaState
 from .opened import Opened
 
 
 def common_length(a: Iterable[int], b: Iterable[int]) -> int:
     """Count the tokens with which both start."""
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
-
-
-@dataclass
-class LlamaState:
-    """A saved state.
-
-    It can be pickled. `llama_state` is a saved sequence, and `scores` has the next token's logits.
-    """
-
-    input_ids: NDArray[np.intc]
-    scores: NDArray[np.float32]
-    n_tokens: int
-    llama_state: bytes
-    llama_state_size: int
-    seed: int
 
 
 class Evaluated:
