@@ -18,7 +18,6 @@ from .._wire.generation import infill, scored_prompt
 from .._wire.refusal import Json
 from . import _hub
 from ._llama import options
-from ._llama.core import LlamaCore
 from ._llama.errors import as_the_peers_errors
 from ._llama.opened import Opened, Prompting
 from ._llama.reading import Reading
@@ -31,6 +30,7 @@ from ._llama.sampling import (
     StoppingCriteriaList,
 )
 from ._llama.state import common_length
+from ._llama.stepping import LlamaStepping
 from ._llama.writers import ChatWriter, TextWriter
 from ._state import LlamaState
 from .llama_cache import BaseLlamaCache, LlamaDiskCache, LlamaRAMCache, context_options_of
@@ -67,7 +67,7 @@ _OF_A_MESSAGE = (
 )
 
 
-class Llama(LlamaCore):
+class Llama(LlamaStepping):
     """A model with a context of its own. Completions from any threads are batched together."""
 
     @classmethod

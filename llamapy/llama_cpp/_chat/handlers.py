@@ -87,7 +87,7 @@ class LlamaChatCompletionHandler:
         raise NotImplementedError(f"{type(self).__name__} has no __call__ of its own")
 
 
-@dataclass
+@dataclass(eq=False)
 class TemplateHandler(LlamaChatCompletionHandler):
     """Lets llamapy render the chat, so that users' text stays text, and thoughts and calls are parsed.
 
@@ -107,7 +107,7 @@ class TemplateHandler(LlamaChatCompletionHandler):
         return llama._complete_chat(self.prompting(llama.metadata), given | {"stop": stop}, variables)
 
 
-@dataclass
+@dataclass(eq=False)
 class FormatterHandler(LlamaChatCompletionHandler):
     """Completes the text that a formatter makes."""
 

@@ -1,16 +1,14 @@
-"""The part of `Llama` that opens a model, and works on tokens."""
+"""The part of `Llama` that opens a model, and tells about it."""
 
 from __future__ import annotations
 
 import random
 import threading
-from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from typing_extensions import Self
 
 import llamapy
@@ -18,21 +16,30 @@ import llamapy
 from ... import native
 from ..._util import host
 from .._chat.handlers import TemplateHandler
-from .._chat.registry import Handler, LlamaChatCompletionHandlerRegistry, get_chat_completion_handler
-from .._state import LlamaState
+from .._chat.registry import Handler, LlamaChatCompletionHandlerNotFoundException, get_chat_completion_handler
 from ..llama_cache import BaseLlamaCache, context_options_of
 from ..llama_cpp import RawPointer
-from ..llama_grammar import LlamaGrammar
 from ..llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
 from . import options
 from .errors import as_the_peers_errors
 from .opened import Opened, Prompting, shared_weights
 from .private import LlamaContext, LlamaModel
-from .sampling import LogitsProcessorList, Steering, StoppingCriteriaList, options_of
-from .state import Evaluated, Scores, common_length
+from .sampling import Steering, options_of
+from .state import Evaluated
 
 _NO_SEED = (None, -1, native.LLAMA_DEFAULT_SEED)
-_TEMPLATES = "tokenizer.chat_template"
+_OWN_FORMAT = "chat_template.default"
+_ASSIGNABLE = ("chat_format", "chat_handler", "draft_model", "spm_infill", "last_n_tokens_size", "n_batch")
+
+
+def _handlers_in(metadata: Mapping[str, str]) -> dict[str, Handler]:
+    """Make a handler for each template of a file."""
+    named: dict[str, Handler] = {
+        key.removeprefix("tokenizer."): TemplateHandler(template)
+        for key, template in metadata.items()
+        if key.startswith("tokenizer.chat_template.")
+    }
+    return named | ({_OWN_FORMAT: TemplateHandler(None)} if "tokenizer.chat_template" in metadata else {})
 
 
 class LlamaCore:
@@ -81,7 +88,7 @@ class LlamaCore:
         lora_path: str | None = None,
         numa: bool | int = False,
         chat_format: str | None = None,
-        chat_handler: Any = None,
+        chat_handler: Handler | None = None,
         draft_model: Any = None,
         tokenizer: BaseLlamaTokenizer | None = None,
         type_k: int | None = None,
@@ -108,52 +115,49 @@ class LlamaCore:
             native.llama_numa_init(self.numa)
         with as_the_peers_errors():
             self._model_options = options.model_options(self._given)
-            self._load()
+            weights = self._weights_with(self._prompting_of(chat_handler, {}).projector)
+            self._describe(weights)
+            self._open_first(weights)
+        self._model, self._ctx = LlamaModel(self._state), LlamaContext(self._state)
         self.tokenizer_ = tokenizer or LlamaTokenizer(self)
 
-    def _load(self) -> None:
-        given, handler = self._given, self.chat_handler
-        projector = handler.prompting({}).projector if isinstance(handler, TemplateHandler) else None
-        weights = shared_weights(Path(self.model_path), self._model_options | (projector or {}))
-        self.metadata = dict(weights.metadata)
-        self._chat_handlers: dict[str, Handler] = {
-            f"chat_template{key.removeprefix(_TEMPLATES) or '.default'}": TemplateHandler(
-                None if key == _TEMPLATES else template
-            )
-            for key, template in self.metadata.items()
-            if f"{key}.".startswith(f"{_TEMPLATES}.")
-        }
-        if self.chat_format is None and handler is None:
-            self.chat_format = "chat_template.default" if weights.chat_template else "llama-2"
+    @staticmethod
+    def _prompting_of(handler: Handler | None, metadata: Mapping[str, str]) -> Prompting:
+        return handler.prompting(metadata) if isinstance(handler, TemplateHandler) else Prompting()
+
+    def _weights_with(self, projector: dict[str, Any] | None) -> llamapy.Model:
+        return shared_weights(Path(self.model_path), self._model_options | (projector or {}))
+
+    def _describe(self, weights: llamapy.Model) -> None:
+        """Set the attributes that depend on the file."""
+        given, self.metadata, self._n_vocab = self._given, dict(weights.metadata), weights.n_vocab
+        self._chat_handlers = _handlers_in(self.metadata)
+        if self.chat_format is None and self.chat_handler is None:
+            self.chat_format = _OWN_FORMAT if weights.chat_template else "llama-2"
         n_ctx = int(given["n_ctx"] or weights.n_ctx_train)
-        self._n_ctx, self._n_vocab, self.n_batch = (
-            options.padded(n_ctx),
-            weights.n_vocab,
-            min(n_ctx, given["n_batch"]),
-        )
-        sizes = {"n_ctx": n_ctx, "n_batch": self.n_batch, "n_ubatch": min(self.n_batch, given["n_ubatch"])}
-        others = {
+        self._n_ctx, self.n_batch = options.padded(n_ctx), min(n_ctx, given["n_batch"])
+        in_effect = {
+            "n_ctx": n_ctx,
+            "n_batch": self.n_batch,
+            "n_ubatch": min(self.n_batch, given["n_ubatch"]),
             "n_threads": self.n_threads,
             "n_threads_batch": self.n_threads_batch,
             "embeddings": given["embedding"],
         }
-        self.context_params = options.described(native.llama_context_default_params(), given | sizes | others)
+        self.context_params = options.described(native.llama_context_default_params(), given | in_effect)
         self.model_params = options.described(native.llama_model_default_params(), given)
+
+    def _open_first(self, weights: llamapy.Model) -> None:
+        given, prompting = self._given, Prompting()
+        with suppress(LlamaChatCompletionHandlerNotFoundException):  # it may yet be registered
+            prompting = self._prompting_of(self._handler(), self.metadata)
         self._context_options = (
             {} if given["vocab_only"] else options.context_options(weights, given, self._n_ctx)
         )
-
-        handler = handler or self._chat_handlers.get(self.chat_format or "")
-        handler = handler or LlamaChatCompletionHandlerRegistry._chat_handlers.get(self.chat_format or "")
-        prompting = handler.prompting(self.metadata) if isinstance(handler, TemplateHandler) else Prompting()
         self._state = Evaluated(Opened(weights, prompting, self._options_now()))
-        self._model, self._ctx = LlamaModel(self._state), LlamaContext(self._state)
         # A GPU does not survive a fork anyway, and its lack of memory should show at once.
-        if (
-            any(each != "CPU" for each in weights.placement.layers)
-            and weights.generates
-            and not (given["embedding"] or given["vocab_only"])
-        ):
+        is_on_gpu = any(each != "CPU" for each in weights.placement.layers)
+        if is_on_gpu and weights.generates and not (given["embedding"] or given["vocab_only"]):
             self._state.opened.context()
 
     def _options_now(self) -> dict[str, Any]:
@@ -169,33 +173,19 @@ class LlamaCore:
             template, projector = prompting or opened.prompting
             wanted = Prompting(template, projector or opened.prompting.projector)
             if wanted.projector != opened.prompting.projector:
-                weights = shared_weights(Path(self.model_path), self._model_options | (projector or {}))
+                weights = self._weights_with(projector)
                 self._context_options = options.context_options(weights, self._given, self._n_ctx)
             if (wanted, self._options_now()) != (opened.prompting, opened.options):
                 self._state.move_to(Opened(weights, wanted, self._options_now()))
             return self._state.opened
 
     def _handler(self) -> Handler:
-        name = self.chat_format or "chat_template.default"
-        handler: Handler = (
-            self.chat_handler or self._chat_handlers.get(name) or get_chat_completion_handler(name)
-        )
-        return handler
+        name = self.chat_format or _OWN_FORMAT
+        return self.chat_handler or self._chat_handlers.get(name) or get_chat_completion_handler(name)
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the arguments that open the same model again."""
-        assigned = {
-            name: getattr(self, name)
-            for name in (
-                "chat_format",
-                "chat_handler",
-                "draft_model",
-                "spm_infill",
-                "last_n_tokens_size",
-                "n_batch",
-                "verbose",
-            )
-        }
+        assigned = {name: getattr(self, name) for name in _ASSIGNABLE}
         tokenizer = None if type(self.tokenizer_) is LlamaTokenizer else self.tokenizer_
         return self._given | assigned | {"seed": self._seed, "tokenizer": tokenizer}
 
@@ -259,160 +249,3 @@ class LlamaCore:
         self, tokens: Sequence[int], prev_tokens: Sequence[int] | None = None, special: bool = False
     ) -> bytes:
         return self.tokenizer_.detokenize(tokens, prev_tokens=prev_tokens, special=special)
-
-    @property
-    def n_tokens(self) -> int:
-        return len(self._state.tokens)
-
-    @n_tokens.setter
-    def n_tokens(self, count: int) -> None:
-        tokens = self._state.tokens
-        self._state.tokens = [*tokens, *self._assigned_ids[len(tokens) :], *[0] * count][:count]
-
-    @property
-    def input_ids(self) -> NDArray[np.intc]:
-        return np.array(self._state.tokens, np.intc)
-
-    @input_ids.setter
-    def input_ids(self, tokens: Sequence[int]) -> None:
-        """Take tokens, of which `n_tokens` count, whether that is assigned before or after."""
-        self._assigned_ids = list(map(int, tokens))
-        self._state.tokens = self._assigned_ids[: self.n_tokens]
-
-    @property
-    def scores(self) -> Scores:
-        return Scores(self._state, self.n_vocab())
-
-    @scores.setter
-    def scores(self, _saved: object) -> None:
-        """Let a program restore what it saved. The logits follow from the tokens."""
-
-    _input_ids, _scores = input_ids, scores  # programs read these too
-
-    @property
-    def eval_tokens(self) -> deque[int]:
-        return deque(self._state.tokens)
-
-    @property
-    def eval_logits(self) -> deque[list[float]]:
-        return deque(self.scores[0 if self._logits_all else -1 :].tolist())
-
-    def reset(self) -> None:
-        self._state.tokens = []
-
-    def eval(self, tokens: Sequence[int]) -> None:
-        state = self._state
-        with state.lock, as_the_peers_errors():
-            self._check_room(len(state.tokens) + len(tokens))
-            state.tokens = state.sequence().feed([int(token) for token in tokens]).tokens
-
-    def _check_room(self, n_tokens: int) -> None:
-        if n_tokens > self.n_ctx():
-            raise RuntimeError(f"{n_tokens} tokens exceed the context window of {self.n_ctx()}")
-
-    def sample(
-        self,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        typical_p: float = 1.0,
-        temp: float = 0.8,
-        repeat_penalty: float = 1.0,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
-        tfs_z: float = 1.0,
-        mirostat_mode: int = 0,
-        mirostat_eta: float = 0.1,
-        mirostat_tau: float = 5.0,
-        penalize_nl: bool = True,
-        logits_processor: LogitsProcessorList | None = None,
-        grammar: LlamaGrammar | None = None,
-        idx: int | None = None,
-    ) -> int:
-        """Sample a token to follow the one at `idx`, by default the last. It does not join them."""
-        given = dict(locals())
-        sampling = self._generation_options(given, Steering(given))
-        with as_the_peers_errors(), self._state.sequence().fork() as fork:
-            if idx is not None:
-                fork.rewind(len(fork) - 1 - range(len(fork))[idx])
-            reply = fork.generate(max_tokens=1, **sampling)
-        return reply.tokens[0] if reply.tokens else self._end_of(reply)
-
-    def _end_of(self, reply: llamapy.Completion) -> int:
-        """Return the token that ended a reply. A grammar that is complete ends it with none."""
-        return self.token_eos() if reply.stop_token is None else reply.stop_token
-
-    def generate(
-        self,
-        tokens: Sequence[int],
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        typical_p: float = 1.0,
-        temp: float = 0.8,
-        repeat_penalty: float = 1.0,
-        reset: bool = True,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
-        tfs_z: float = 1.0,
-        mirostat_mode: int = 0,
-        mirostat_tau: float = 5.0,
-        mirostat_eta: float = 0.1,
-        penalize_nl: bool = True,
-        logits_processor: LogitsProcessorList | None = None,
-        stopping_criteria: StoppingCriteriaList | None = None,
-        grammar: LlamaGrammar | None = None,
-    ) -> Generator[int, Sequence[int] | None, None]:
-        """Yield tokens, the end of a reply among them, until the caller stops.
-
-        Tokens that are sent join them. Processors and criteria are called once for each token that is taken.
-        """
-        given = dict(locals())
-        state, steering = self._state, Steering(given)
-        so_far = [*(() if reset else state.tokens), *map(int, tokens)]
-        while steering.n_kept is None:
-            self._check_room(len(so_far))
-            sampling = self._generation_options(given, steering)
-            sampling |= {"max_tokens": self.n_ctx() + 1 - len(so_far), "run_ahead": not steering.is_needed}
-            state.tokens = so_far
-            with as_the_peers_errors(), self._opened().context().stream(so_far, **sampling) as stream:
-                for token in self._tokens_of(stream, steering):
-                    sent = yield token
-                    state.tokens = so_far = [*so_far, token, *(sent or ())]
-                    if sent:
-                        break
-                else:
-                    if (
-                        steering.n_kept is None
-                        and stream.completion.finish_reason == "length"
-                        and not stream.completion.tokens
-                    ):
-                        self._check_room(len(so_far) + 1)
-
-    def _tokens_of(self, stream: llamapy.Stream, steering: Steering) -> Generator[int, None, None]:
-        for chunk in stream:
-            if steering.n_kept is not None:
-                return
-            yield from chunk.tokens
-            if chunk.finish_reason == "stop":
-                yield self._end_of(stream.completion)
-
-    def save_state(self) -> LlamaState:
-        with as_the_peers_errors():
-            return self._state.save(self._seed)
-
-    def load_state(self, state: LlamaState) -> None:
-        with as_the_peers_errors():
-            self._state.load(state)
-        self.set_seed(state.seed)
-
-    @staticmethod
-    def logits_to_logprobs(logits: Any, axis: int = -1) -> NDArray[np.float32]:
-        values = np.asarray(logits, np.float32)
-        return np.asarray(
-            values - np.logaddexp.reduce(values, axis, keepdims=True, dtype=np.float64), np.float32
-        )
-
-    @staticmethod
-    def longest_token_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-        return common_length(a, b)
