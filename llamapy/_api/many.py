@@ -40,7 +40,7 @@ def in_order(
     places = loop.n_places
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
     window: deque[_O | Exception] = deque()
-    unread, n_unfinished = iter(items), 0
+    unread, n_unfinished, n_at_last_result = iter(items), 0, 0
     reading = True
     reading_error: Exception | None = None
 
@@ -57,7 +57,10 @@ def in_order(
 
     try:
         while reading or window:
-            if reading and n_unfinished < _AHEAD * places and len(window) < _BUFFERED * places:
+            is_due = bool(window) and (isinstance(window[0], Exception) or window[0].done)
+            # A result that is due waits for the batch to be filled, but not for a slow source to run ahead.
+            room = max(2 * _AHEAD * places, n_at_last_result) if is_due else _BUFFERED * places
+            if reading and n_unfinished < _AHEAD * places and len(window) < room:
                 try:
                     window.append(submit(next(unread)))
                 except Exception as error:
@@ -68,8 +71,9 @@ def in_order(
                     reading = past_refusals
                 else:
                     n_unfinished += 1
-            elif finished.empty() and (isinstance(window[0], Exception) or window[0].done):
+            elif finished.empty() and is_due:
                 loop.check_open()
+                n_at_last_result = len(window)
                 yield window.popleft()
             else:
                 process.claim_compute()

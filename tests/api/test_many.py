@@ -113,3 +113,16 @@ def test_10000_rows_with_their_own_schemas_in_flat_memory(context):
         if number in (2000, 9999):
             resident[number] = resident_mib()
     assert resident[9999] - resident[2000] < 10
+
+
+def test_results_keep_up_with_rows_that_come_slowly(context):
+    read = []
+
+    def rows():
+        while True:
+            context._loop.join()
+            read.append("a")
+            yield "a"
+
+    for n_taken, _ in zip(range(100), context.generate_many(rows(), max_tokens=1), strict=False):
+        assert len(read) - n_taken <= 4 * context.n_seq_max

@@ -21,6 +21,7 @@ def tasks(monkeypatch):
 
     for each in compute._threads.copy():
         each.close()
+    compute._threads.clear()  # an earlier test's work may still be ending
     monkeypatch.setattr(compute, "_LINGER", 600)
     monkeypatch.setattr(compute.ComputeTask, "__init__", recording)
     yield started
