@@ -135,10 +135,12 @@ def cli(*arguments, **options):
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """A long wait asks less often, which leaves the cores to what it waits for."""
+    start = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        waited = time.monotonic() - start
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(max(0.005, waited / 20), 0.05))
 
 
 def resident_mib():
