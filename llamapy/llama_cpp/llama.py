@@ -14,6 +14,7 @@ from typing_extensions import Self
 
 import llamapy
 
+from .._util.prefixes import common_prefix
 from .._wire.generation import infill, scored_prompt
 from .._wire.refusal import Json
 from . import _hub
@@ -29,7 +30,6 @@ from ._llama.sampling import (
     StoppingCriteria,
     StoppingCriteriaList,
 )
-from ._llama.state import common_length
 from ._llama.stepping import LlamaStepping
 from ._llama.writers import ChatWriter, TextWriter
 from ._state import LlamaState
@@ -122,9 +122,8 @@ class Llama(LlamaStepping):
         tokens = prompt()
         with suppress(KeyError):
             state = cache[tokens]
-            if common_length(state.input_ids[: state.n_tokens], tokens) > common_length(
-                self._state.tokens, tokens
-            ):
+            stored = list(state.input_ids[: state.n_tokens])
+            if common_prefix(stored, tokens) > common_prefix(self._state.tokens, tokens):
                 self._state.load(state)
 
     def _end(self, opened: Opened, prompt: Callable[[], list[int]], reply: llamapy.Completion) -> None:

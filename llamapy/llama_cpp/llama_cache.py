@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from .._util.atomic import atomic
-from ._llama.state import common_length
+from .._util.prefixes import common_prefix
 from ._state import LlamaState
 
 __all__ = ["BaseLlamaCache", "LlamaCache", "LlamaDiskCache", "LlamaRAMCache"]
@@ -57,9 +57,9 @@ class _PrefixCache(BaseLlamaCache):
     def _renew(self, key: Key) -> None: ...
 
     def _find_longest_prefix_key(self, key: Iterable[int]) -> Key | None:
-        tokens = tuple(key)
-        best = max(self.states, key=lambda each: common_length(each, tokens), default=())
-        return best if common_length(best, tokens) else None
+        tokens = list(key)
+        best = max(self.states, key=lambda each: common_prefix(list(each), tokens), default=())
+        return best if common_prefix(list(best), tokens) else None
 
     def __getitem__(self, key: Sequence[int]) -> LlamaState:
         if (found := self._find_longest_prefix_key(key)) is None:

@@ -73,9 +73,8 @@ def _overrides(given: Given) -> dict[str, Any]:
         if has_type:
             is_causal = _name_of("LLAMA_ATTENTION_TYPE_", given, "attention_type") == "causal"
             overrides[f"{file.architecture}.attention.causal"] = is_causal
-        if (
-            has_factor and _scaling(given, stated, file.architecture) != "yarn"
-        ):  # which has a factor of its own
+        # YaRN has a factor of its own.
+        if has_factor and _scaling(given, stated, file.architecture) != "yarn":
             overrides[key] = float(factor) * float(stated.get(key, 1))
     return overrides
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,6 @@ import llamapy
 
 from .._state import LlamaState
 from .opened import Opened
-
-
-def common_length(a: Iterable[int], b: Iterable[int]) -> int:
-    """Count the tokens with which both start."""
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
 
 
 class Evaluated:

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 import llamapy
 
+from ..._util.prefixes import common_prefix
 from .._state import LlamaState
 from ..llama_grammar import LlamaGrammar
 from .core import LlamaCore
 from .errors import as_the_peers_errors
 from .sampling import LogitsProcessorList, Steering, StoppingCriteriaList
-from .state import Scores, common_length
+from .state import Scores
 
 
 class LlamaStepping(LlamaCore):
@@ -175,4 +176,4 @@ class LlamaStepping(LlamaCore):
 
     @staticmethod
     def longest_token_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-        return common_length(a, b)
+        return common_prefix(list(a), list(b))
