@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anthropic
@@ -50,8 +50,20 @@ class Server:
 
     @property
     def children(self):
-        found = psutil.Process(self.process.pid).children(recursive=True)
-        return [each for each in found if not (WINDOWS and each.cmdline()[0].endswith("conhost.exe"))]
+        """Windows cannot say what a process is while it starts or ends, so then they are listed again."""
+
+        def is_console(process):
+            return WINDOWS and process.cmdline()[0].endswith("conhost.exe")
+
+        def is_listed():
+            with suppress(psutil.AccessDenied, psutil.NoSuchProcess, IndexError):
+                found[:] = [each for each in server.children(recursive=True) if not is_console(each)]
+                return True
+            return False
+
+        server, found = psutil.Process(self.process.pid), []
+        wait_until(is_listed)
+        return found
 
     @property
     def connections(self):
