@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from .._safe.model import CPU, ModelHandle
 
 _GPU_SPEED = 8  # how many times faster than a CPU it reads its weights
+_CPU_MARGIN = 0.6  # steps of one token
 _UPLOADS_FROM = 32  # tokens. For so many, the engine copies the CPU's weights to a GPU at every step.
 
 
@@ -51,10 +52,14 @@ class StepCost:
         """
         if n_tokens == 1:
             return 1
-        on_cpu, on_gpu = 2 + 0.85 * math.ceil(n_tokens / 4), 1 + 0.05 * (n_tokens - 1)
+        on_cpu, on_gpu = 1.4 + 0.85 * math.ceil(n_tokens / 4), 1 + 0.05 * (n_tokens - 1)
         experts = (1 - (1 - self.experts_used) ** n_tokens) / self.experts_used
         dense = self.cpu * on_cpu + self.gpu * on_gpu
         return dense + self.cpu_experts * max(experts, on_cpu) + self.gpu_experts * max(experts, on_gpu)
+
+    def with_drafts(self, n_tokens: int) -> float:
+        """Price a step that checks drafts. There is a margin for the CPU, where wrong guesses cost most."""
+        return self(n_tokens) + _CPU_MARGIN * (self.cpu + self.cpu_experts)
 
 
 def _device_of(name: str, model: ModelHandle) -> str | None:

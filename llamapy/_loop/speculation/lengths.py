@@ -38,7 +38,7 @@ def draft_lengths(
     for count, (negated, row) in enumerate(ranked[: _room(n_pending, limits, step_cost)], 1):
         lengths[row] += 1
         expected -= negated
-        rate = expected / (step_cost(n_pending + count) + cost * max(lengths))
+        rate = expected / (step_cost.with_drafts(n_pending + count) + cost * max(lengths))
         if rate > best_rate and (limits.can_truncate or count % n_rows == 0):
             best, best_rate = lengths.copy(), rate
     return best
@@ -77,7 +77,7 @@ class DraftRule:
         if n_rows not in self._watches:
             cost = self._step_cost
             counts = range(1, _room(n_rows, self._limits, cost) + 1) if self._drafter.guesses_in_shim else ()
-            gains = (_LEAST_GAIN * cost(n_rows + count) / cost(n_rows) for count in counts)
+            gains = (_LEAST_GAIN * cost.with_drafts(n_rows + count) / cost(n_rows) for count in counts)
             self._watches[n_rows] = DraftWatch([n_rows * (gain - 1) - 1e-3 for gain in gains], self._longest)
         return self._watches[n_rows]
 

@@ -153,6 +153,13 @@ def test_drafts_shorten_with_their_chance_and_with_the_load():
     assert chosen(0.4, 1, cpu=0, gpu=0.3, gpu_experts=0.7, experts_used=1 / 16) == [0]
 
 
+def test_one_likely_guess_does_not_slow_a_cpus_full_step():
+    """Eight more tokens make a step of eight 1.6 times as long. This guess would gain under a tenth."""
+    limits, guess = Limits(4096, 4096, 8, 512, 512, 64), [0.93**n for n in range(1, 16)]
+    assert lengths.draft_lengths([guess, *[[]] * 7], 8, 0, limits, StepCost()) == [0] * 8
+    assert lengths.draft_lengths([guess], 1, 0, limits, StepCost())[0] >= 7
+
+
 def test_a_step_is_priced_by_where_the_weights_are(tiny_file, start_worker):
     path, (worker,) = tiny_file(layers=4, experts=8), llamapy.connect(start_worker().address)
 
