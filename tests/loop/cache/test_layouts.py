@@ -176,6 +176,16 @@ def test_a_change_that_fails_loses_nothing(load, monkeypatch, failure):
 def test_images_cross_over(seeing):
     model = seeing("qwen2vl_merger", n_ctx=LIMIT)
     steps = Watched(model.context(**SMALL))
+    encodings = steps.context._loop._encodings
+    start = encodings.start
+
+    def encode_at_once(*job):
+        """Otherwise the first reply may end before the last image is encoded."""
+        start(*job)
+        if task := encodings._task:
+            task.join(None)
+
+    encodings.start = encode_at_once
     chats = [shown(noise(seed), f"{seed} and so on" * 15) for seed in range(3)]
     assert_as_in_a_fixed_context(model, chats, steps.together(chats))
     assert steps.layouts == [1, 4]
