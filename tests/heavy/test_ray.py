@@ -35,7 +35,7 @@ def test_every_row_comes_once_though_an_actor_is_killed(cluster, monkeypatch, tm
 
     monkeypatch.setattr(ray_batch, "Generate", Doomed)
     prompts = [f"What is {number} plus one?" for number in range(128)]
-    prompts[5] = "word " * 5000
+    prompts[5] = "word " * 9000  # past the 8,192 tokens that the context grows to
     given = ray.data.from_items(
         [{"id": n, "prompt": prompt} for n, prompt in enumerate(prompts)], override_num_blocks=4
     )
