@@ -52,7 +52,7 @@ def _in_company(title: str, task: str, target: float) -> Case:
     """
     variants = dict.fromkeys([BARE, BARE_OPENMP], "long") | dict.fromkeys([OURS, RELEASE], task)
     plays = {name: (name, method) for name, method in variants.items()}
-    return Case(title, "tokens/s", 2, 3, tuple(plays), (), {BARE: target, RELEASE: _NO_LOSS}, plays)
+    return Case(title, "tokens/s", 3, 3, tuple(plays), (), {BARE: target, RELEASE: _NO_LOSS}, plays)
 
 
 def _survey(model: str, streams: int, steps: int, sets: int, rounds: int) -> Case:
@@ -203,7 +203,7 @@ CASES = {
     ),
     "step": _with_and_without(
         "A prompt of 2,048 tokens in short steps", "tokens/s", "long_prompt 512", "long_prompt 0", 0.97, 7
-    ),
+    )._replace(sets=3),
     "attention": _with_and_without(
         "llamapy's attention, a reply 4,000 tokens deep", "tokens/s", "deep on", "deep auto", 1
     ),
