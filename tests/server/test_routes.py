@@ -107,15 +107,14 @@ def test_a_chat_is_the_librarys(server, context, stream):
 
 def test_choices_share_their_prompt_and_differ(server, stream):
     fields = {"model": "tiny", "max_tokens": 9, "seed": 1, "extra_body": {"regex": "[A-Z]{8}"}}
+    # It fits one step. A choice that came between two would not wait for the last few tokens.
+    messages = user(f"{stream} " * 15)
     before = server.metric("tokens_total", kind="cached")
-    reply = chat(server, stream, messages=user(f"{stream} " * 40), n=3, **fields)
+    reply = chat(server, stream, messages=messages, n=3, **fields)
     assert server.metric("tokens_total", kind="cached") - before >= 2 * (reply.usage.prompt_tokens - 1)
     texts = [choice.message.content for choice in reply.choices]
     assert (len(set(texts)), reply.usage.completion_tokens) == (3, 24)
-    assert (
-        chat(server, stream, messages=user(f"{stream} " * 40), **fields).choices[0].message.content
-        == texts[0]
-    )
+    assert chat(server, stream, messages=messages, **fields).choices[0].message.content == texts[0]
 
 
 def test_logit_bias(server):
