@@ -79,10 +79,17 @@ def _draft(title: str, task: str, drafter: str, target: float | None, sets: int 
 
 
 def _with_and_without(
-    title: str, unit: str, without: str, task: str, target: float | None = None, rounds: int = 5
+    title: str,
+    unit: str,
+    without: str,
+    task: str,
+    target: float | None = None,
+    rounds: int = 5,
+    sets: int = 1,
 ) -> Case:
     variants = {_WITHOUT: (OURS, without), OURS: (OURS, task)}
-    return Case(title, unit, 1, rounds, tuple(variants), (), {_WITHOUT: target} if target else {}, variants)
+    targets = {_WITHOUT: target} if target else {}
+    return Case(title, unit, sets, rounds, tuple(variants), (), targets, variants)
 
 
 def _ported(title: str, n_threads: int, target: float) -> Case:
@@ -202,8 +209,14 @@ CASES = {
         "cache_ram, 32 conversations", "turns/s", "revisit 0", f"revisit {2**30}", 10
     ),
     "step": _with_and_without(
-        "A prompt of 2,048 tokens in short steps", "tokens/s", "long_prompt 512", "long_prompt 0", 0.97, 7
-    )._replace(sets=3),
+        "A prompt of 2,048 tokens in short steps",
+        "tokens/s",
+        "long_prompt 512",
+        "long_prompt 0",
+        0.97,
+        7,
+        sets=3,
+    ),
     "attention": _with_and_without(
         "llamapy's attention, a reply 4,000 tokens deep", "tokens/s", "deep on", "deep auto", 1
     ),
